@@ -1,0 +1,39 @@
+"""The prefix cache that llama-cpp-python lacks. Names that are not listed here are private."""
+
+from llamaprefix.config import CacheConfig
+from llamaprefix.dropin.install import install
+from llamaprefix.dropin.llama import Llama
+from llamaprefix.errors import (
+    ClosedError,
+    ConfigError,
+    ConsistencyError,
+    EngineError,
+    LlamaPrefixError,
+    PinError,
+    PromptError,
+    SamplingError,
+    StateError,
+)
+from llamaprefix.report import Cell, Reason, Report, Stats
+from llamaprefix.runtime.cache import Pin, PrefixCache
+
+__all__ = [
+    "CacheConfig",
+    "Cell",
+    "ClosedError",
+    "ConfigError",
+    "ConsistencyError",
+    "EngineError",
+    "Llama",
+    "LlamaPrefixError",
+    "Pin",
+    "PinError",
+    "PrefixCache",
+    "PromptError",
+    "Reason",
+    "Report",
+    "SamplingError",
+    "StateError",
+    "Stats",
+    "install",
+]

@@ -1,0 +1,78 @@
+"""The settings of a cache."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from fractions import Fraction
+from typing import Any, Literal
+
+from llamaprefix.errors import ConfigError
+
+_SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_MAX_POOL_TOKENS = 2**30
+
+
+def parse_size(name: str, size: object) -> int:
+    """The bytes in the setting `name`. "1GiB" counts in 1024s and "1GB" in 1000s."""
+    if type(size) is int and size >= 0:
+        return size
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        number, prefix, binary = found.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        return int(Fraction(number) * (1024 if binary else 1000) ** power)
+    raise ConfigError(f"{name} must be a number of bytes or a size such as '2GiB', not {size!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheConfig:
+    """What `Llama(prefix_cache=...)` takes. docs/api.md describes each field."""
+
+    pool_tokens: int | None = None
+    ram: int | str = "2GiB"
+    shift: bool = False
+    overflow: Literal["error", "trim"] = "error"
+    deterministic: bool = False
+
+    def __post_init__(self) -> None:
+        parse_size("ram", self.ram)
+        pool = self.pool_tokens
+        if pool is not None and not (type(pool) is int and 0 < pool <= _MAX_POOL_TOKENS):
+            raise ConfigError(
+                f"pool_tokens must be a whole number from 1 to {_MAX_POOL_TOKENS}, not {pool!r}"
+            )
+        require_flag("shift", self.shift)
+        require_flag("deterministic", self.deterministic)
+        if self.overflow not in ("error", "trim"):
+            raise ConfigError(f"overflow must be 'error' or 'trim', not {self.overflow!r}")
+        if self.deterministic and self.shift:
+            raise ConfigError(
+                "deterministic=True rules out shift=True: shifted state is approximate, "
+                "so a hit would differ from a miss"
+            )
+
+
+ConfigLike = CacheConfig | Mapping[str, Any] | bool | None
+
+
+def require_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{name} must be True or False, not {value!r}")
+
+
+def as_config(value: ConfigLike) -> CacheConfig | None:
+    """The config that a `prefix_cache=` argument stands for; None turns the cache off."""
+    if value is False:
+        return None
+    if value is None or value is True:
+        return CacheConfig()
+    if isinstance(value, CacheConfig):
+        return value
+    if not isinstance(value, Mapping):
+        raise ConfigError(f"prefix_cache must be a CacheConfig, a dict or False, not {value!r}")
+    known = [field.name for field in fields(CacheConfig)]
+    for name in value:
+        if name not in known:
+            raise ConfigError(f"prefix_cache has no field {name!r}; it has {', '.join(known)}")
+    return CacheConfig(**value)

@@ -1,0 +1,40 @@
+"""A branch is a path of the tree that is in the engine. A cursor is a request's place in it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from llamaprefix.core.span import Span
+from llamaprefix.core.turns import Visit
+
+
+@dataclass(eq=False)
+class Cursor:
+    """Nothing here is a claim: any other request may take the branch between two steps."""
+
+    namespace: str = ""
+    store: bool = True
+    visit: Visit = field(default_factory=Visit)
+    keys: tuple[int, ...] = ()  # the asides that it may enter
+    prompt_length: int = 0
+    branch: Branch | None = None
+    tip: Span | None = None  # the end of what it last decoded
+    finished: bool = False
+
+    def resident(self) -> Branch | None:
+        """Its branch, unless that was moved out or taken over."""
+        return self.branch if self.branch and self.branch.owner is self else None
+
+
+@dataclass(eq=False)
+class Branch:
+    seq: int
+    tip: Span
+    owner: Cursor | None = None
+    stepped: int = 0  # the number of the last decode that it took part in
+    lowest: int = 0  # the lowest position that a sliding window still has
+    pinned: bool = False  # it holds a pin that RAM had no room for, and never changes
+
+    @property
+    def length(self) -> int:
+        return self.tip.end

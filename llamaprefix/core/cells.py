@@ -1,0 +1,120 @@
+"""The shadow table: which token sits in every cell of the engine's pool.
+
+A sequence holds positions [0, length) with no gap. A cell is free when no sequence holds it.
+Like the engine, the table fills the lowest free cell first, so `extent` follows the engine's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.report import Cell
+
+MAX_SEQUENCES = 63  # a cell's sequences are the bits of one int64
+
+
+class CellTable:
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.used = 0
+        self.shift_pending = False  # the engine rotates shifted keys at its next decode
+        self._token = np.zeros(capacity, np.int32)
+        self._position = np.zeros(capacity, np.int32)
+        self._sequences = np.zeros(capacity, np.int64)
+        self._cells_of: dict[int, list[int]] = {}  # in position order
+        self._head = 0  # every cell below it is used
+
+    def length(self, seq: int) -> int:
+        return len(self._cells_of.get(seq, ()))
+
+    def tokens(self, seq: int) -> Tokens:
+        return self._token[self._cells_of.get(seq, [])]
+
+    def extent(self, seq: int, length: int) -> int:
+        """One more than the highest cell among the first `length` of `seq`."""
+        return max(self._cells_of.get(seq, [])[:length], default=-1) + 1
+
+    def count(self, whole: Iterable[int], seq: int | None = None, length: int = 0) -> int:
+        """The cells that the sequences `whole` and the first `length` of `seq` use together."""
+        mask = sum(1 << other for other in whole)
+        if not mask:
+            return length
+        held = self._sequences & mask != 0
+        if seq is not None:
+            held[self._cells_of[seq][:length]] = True
+        return int(np.count_nonzero(held))
+
+    def is_shared(self, seq: int, start: int) -> bool:
+        """Whether another sequence holds any cell of `seq` from position `start` on."""
+        return bool((self._sequences[self._cells_of[seq][start:]] != 1 << seq).any())
+
+    def cells(self) -> Iterator[Cell]:
+        for index in np.flatnonzero(self._sequences).tolist():
+            mask = int(self._sequences[index])
+            members = frozenset(seq for seq in range(mask.bit_length()) if mask >> seq & 1)
+            yield Cell(int(self._token[index]), int(self._position[index]), members)
+
+    def append(self, seq: int, tokens: Tokens) -> None:
+        """Give `seq` new cells at its end. There must be room."""
+        count = len(tokens)
+        assert 0 < count <= self.capacity - self.used
+        free = np.flatnonzero(self._sequences[self._head : self._head + count] == 0)
+        if len(free) < count:
+            free = np.flatnonzero(self._sequences[self._head :] == 0)[:count]
+        free += self._head
+        cells = self._cells_of.setdefault(seq, [])
+        self._token[free] = tokens
+        self._position[free] = np.arange(len(cells), len(cells) + count)
+        self._sequences[free] = 1 << seq
+        cells += free.tolist()
+        self.used += count
+        self._head = cells[-1] + 1
+
+    def share(self, source: int, target: int, length: int) -> None:
+        """Let the empty sequence `target` hold the first `length` cells of `source` too."""
+        assert self.length(target) == 0 and length <= self.length(source)
+        cells = self._cells_of[target] = self._cells_of[source][:length]
+        self._sequences[cells] |= 1 << target
+
+    def cut(self, seq: int, length: int) -> None:
+        """Keep the first `length` cells of `seq`."""
+        self._release(seq, length, self.length(seq))
+
+    def repack(self, seq: int) -> None:
+        """Move `seq` to the lowest free cells."""
+        tokens = self.tokens(seq)
+        self.cut(seq, 0)
+        self.append(seq, tokens)
+
+    def close_gap(self, seq: int, start: int, gap: int) -> None:
+        """Remove [start, start + gap) and move the rest, which must be unshared, down."""
+        assert not self.is_shared(seq, start + gap)
+        self._release(seq, start, start + gap)
+        self._position[self._cells_of[seq][start:]] -= gap
+        self.shift_pending = True
+
+    def is_sound(self) -> bool:
+        """Whether the arrays agree with the counts and lists that are derived from them."""
+        masks = np.zeros_like(self._sequences)
+        for seq, cells in self._cells_of.items():
+            masks[cells] |= 1 << seq
+            if not np.array_equal(self._position[cells], np.arange(len(cells))):
+                return False
+        return bool(
+            np.array_equal(masks, self._sequences)
+            and self.used == np.count_nonzero(masks)
+            and masks[: self._head].all()
+        )
+
+    def _release(self, seq: int, start: int, stop: int) -> None:
+        if start >= stop:
+            return
+        cells = np.array(self._cells_of[seq][start:stop])
+        del self._cells_of[seq][start:stop]
+        self._sequences[cells] &= ~(1 << seq)
+        freed = cells[self._sequences[cells] == 0]
+        self.used -= len(freed)
+        self._head = int(freed.min(initial=self._head))

@@ -1,0 +1,131 @@
+"""All that the cache knows: the table, the tree and the branches, changed only together.
+
+Each method records something that the engine has already done.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamaprefix.core.branch import Branch, Cursor
+from llamaprefix.core.cells import CellTable
+from llamaprefix.core.memory import Memory
+from llamaprefix.core.span import Span
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.tree import Tree
+from llamaprefix.core.turns import Visit
+
+_ACTIVE_STEPS = 64  # an open stream that has sat out this many decodes counts as idle
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What the planner must know of the engine."""
+
+    memory: Memory
+    cells: int
+    branches: int
+    idle_cells_cost: bool  # attention spans every used cell, whoever holds it
+    can_shift: bool
+
+
+class Holdings:
+    def __init__(self, pool: Pool, on_leaf: Callable[[Span], None] = lambda span: None) -> None:
+        self.pool = pool
+        self.tree = Tree(on_leaf)
+        self.table = CellTable(pool.cells * (1 if pool.memory.has_cells else pool.branches))
+        self.branches: dict[int, Branch] = {}
+        self.steps = 0
+        self.token_bytes = 0.0  # the size of a token's attention state, once it has been seen
+
+    def is_active(self, branch: Branch) -> bool:
+        """Whether a running request stepped on `branch` a moment ago."""
+        running = branch.owner is not None and not branch.owner.finished
+        return running and self.steps - branch.stepped < _ACTIVE_STEPS
+
+    def has_room(self, branch: Branch, count: int) -> bool:
+        """Whether `branch` can grow by `count` tokens with every other branch in place."""
+        others = (other.length for other in self.branches.values() if other is not branch)
+        windows = self.pool.memory.window_cells(others)
+        return max(self.table.used, windows + branch.length) + count <= self.table.capacity
+
+    def open(self, seq: int, namespace: str) -> Branch:
+        branch = self.branches[seq] = Branch(seq, self.tree.root(namespace))
+        self.tree.hold(branch.tip, seq)
+        return branch
+
+    def fork(self, source: Branch, seq: int, length: int) -> Branch:
+        branch = self.branches[seq] = Branch(seq, self.tree.boundary(source.tip, length))
+        self.tree.hold(branch.tip, seq)
+        self.table.share(source.seq, seq, length)
+        return branch
+
+    def restore(self, branch: Branch, below: Span, length: int) -> None:
+        """`branch` has grown to `length` along the path to `below`."""
+        tip = self.tree.boundary(below, length)
+        gained = []
+        for span in tip.ancestry():
+            if span is branch.tip:
+                break
+            gained.append(span)
+        for span in reversed(gained):
+            span.seqs |= {branch.seq}
+            self.table.append(branch.seq, span.tokens)
+        branch.tip = tip
+
+    def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
+        self.table.append(branch.seq, tokens)
+        self.table.shift_pending = False
+        self._grow(branch, cursor, tokens, private=not cursor.store and not branch.tip.private)
+        self.steps += 1
+        branch.stepped = self.steps
+
+    def shift(self, branch: Branch, cursor: Cursor, start: int, gap: int) -> None:
+        """[start, start + gap) has left `branch`. What moved down now hangs in a new aside."""
+        self.table.close_gap(branch.seq, start, gap)
+        self._move_tip(branch, start)
+        self._grow(branch, cursor, self.table.tokens(branch.seq)[start:], shifted=True)
+
+    def cut(self, branch: Branch, length: int) -> None:
+        self.table.cut(branch.seq, length)
+        self._move_tip(branch, length)
+
+    def close(self, branch: Branch) -> None:
+        branch.owner = None
+        self.table.cut(branch.seq, 0)
+        self.tree.release(branch.tip, branch.seq, keep=None)
+        del self.branches[branch.seq]
+
+    def _move_tip(self, branch: Branch, length: int) -> None:
+        old, branch.tip = branch.tip, self.tree.boundary(branch.tip, length)
+        self.tree.release(old, branch.seq, keep=branch.tip)
+
+    def _grow(
+        self,
+        branch: Branch,
+        cursor: Cursor,
+        tokens: Tokens,
+        *,
+        private: bool = False,
+        shifted: bool = False,
+    ) -> None:
+        start = branch.length
+        tip = self.tree.extend(branch.tip, tokens, branch.seq, aside=private or shifted)
+        first = tip
+        for first in tip.ancestry():
+            touch(first, cursor.visit)
+            first.private |= private
+            first.approximate |= shifted
+            if first.start == start:
+                break
+        if first.key < 0:
+            cursor.keys = (first.key, *cursor.keys)
+        self.tree.merge_up(first)
+        branch.tip = cursor.tip = tip
+
+
+def touch(span: Span, visit: Visit) -> None:
+    span.used = max(span.used, visit.request)
+    span.turns = max(span.turns, visit.turns)
+    span.dead = False

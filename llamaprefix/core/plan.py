@@ -1,0 +1,111 @@
+"""What the planner is asked, and the operations that it answers with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llamaprefix.core.branch import Branch
+from llamaprefix.core.span import Block, Span
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.tree import Match
+
+
+@dataclass(frozen=True)
+class Cutout:
+    """A cached path is the request with `gap` more tokens at `start`, as far as `source` goes."""
+
+    source: Tokens
+    keys: tuple[int, ...]
+    start: int
+    gap: int
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Make `tokens` resident, reusing at most `limit` of them."""
+
+    tokens: Tokens
+    limit: int
+    cutout: Cutout | None = None
+
+
+@dataclass(frozen=True)
+class Park:
+    """Save what only this branch holds, and take it out of the engine."""
+
+    branch: Branch
+
+
+@dataclass(frozen=True)
+class Take:
+    """Go on in this branch from `length`, after saving what only it holds beyond."""
+
+    branch: Branch
+    length: int
+
+
+@dataclass(frozen=True)
+class Fork:
+    """Go on in a new branch that shares the first `length` cells of `source`."""
+
+    source: Branch
+    seq: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Open:
+    """Go on in a new, empty branch."""
+
+    seq: int
+
+
+@dataclass(frozen=True)
+class Repack:
+    """Move the branch's cells down to the start of the pool."""
+
+
+@dataclass(frozen=True)
+class Restore:
+    """Append the block's positions below `stop`."""
+
+    block: Block
+    stop: int
+
+
+@dataclass(frozen=True)
+class Load:
+    """Put back the checkpoint at the end of `span`."""
+
+    span: Span
+
+
+@dataclass(frozen=True)
+class Shift:
+    """Remove [start, start + gap) and move the rest down."""
+
+    start: int
+    gap: int
+
+
+Step = Repack | Restore | Load | Shift
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Apply `parks`, `start` and `steps` in turn. What lies past `reused` is then decoded."""
+
+    parks: tuple[Park, ...]
+    start: Take | Fork | Open
+    steps: tuple[Step, ...]
+    match: Match
+    resume: int  # how far along `match` the branch reaches before any shift
+    resident: int  # how much of that was in the engine already
+
+    @property
+    def shift(self) -> Shift | None:
+        return next((step for step in self.steps if isinstance(step, Shift)), None)
+
+    @property
+    def reused(self) -> int:
+        return self.resume - (self.shift.gap if self.shift else 0)

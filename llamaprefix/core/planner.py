@@ -1,0 +1,173 @@
+"""The planner reads the holdings and decides how to serve a request. It changes nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from llamaprefix.core.branch import Branch, Cursor
+from llamaprefix.core.eviction import Policy
+from llamaprefix.core.holdings import Holdings
+from llamaprefix.core.plan import (
+    Demand,
+    Fork,
+    Load,
+    Open,
+    Park,
+    Plan,
+    Repack,
+    Restore,
+    Shift,
+    Step,
+    Take,
+)
+from llamaprefix.core.span import BLOCK_TOKENS, Span
+from llamaprefix.core.tree import Match
+from llamaprefix.errors import PinError
+
+_MOST_CHECKPOINT_GAP, _LEAST_CHECKPOINT_GAP = 4096, 256
+
+
+@dataclass(frozen=True)
+class _Route:
+    """The way to `resume`: `keep` cells of `source`, then `restores`, then maybe a checkpoint."""
+
+    resume: int = 0
+    resident: int = 0
+    source: Branch | None = None
+    keep: int = 0
+    restores: tuple[Restore, ...] = ()
+    checkpoint: Span | None = None
+
+
+@dataclass(frozen=True)
+class Planner:
+    held: Holdings
+    policy: Policy
+    ram_bytes: int
+
+    def plan(self, cursor: Cursor, demand: Demand) -> Plan:
+        cutout = demand.cutout
+        tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, cursor.keys)
+        match = self.held.tree.match(cursor.namespace, tokens, keys)
+        route = self._route(
+            cursor, match, min(match.length, len(tokens) if cutout else demand.limit)
+        )
+
+        leaving = self._leaving(cursor, demand, route)
+        staying = [branch for branch in self.held.branches.values() if branch not in leaving]
+        free = min(set(range(self.held.pool.branches)) - {branch.seq for branch in staying})
+        start: Take | Fork | Open
+        if route.source is None:
+            start = Open(free)
+        elif route.source in leaving:
+            start = Take(route.source, route.keep)
+        else:
+            start = Fork(route.source, free, route.keep)
+
+        steps: list[Step] = [Repack()] if not staying and self._is_scattered(route) else []
+        steps += route.restores
+        if route.checkpoint is not None:
+            steps.append(Load(route.checkpoint))
+        if cutout is not None:
+            steps.append(Shift(cutout.start, cutout.gap))
+        parks = tuple(Park(branch) for branch in leaving if branch is not route.source)
+        return Plan(parks, start, tuple(steps), match, route.resume, route.resident)
+
+    def _route(self, cursor: Cursor, match: Match, limit: int) -> _Route:
+        """The furthest point up to `limit` that a branch or saved state can resume from."""
+        memory = self.held.pool.memory
+        spans = [span for span in match.spans if span.start < limit]
+        depths: dict[Branch, int] = {}
+        for span in reversed(spans):
+            for seq in span.seqs:
+                depths.setdefault(self.held.branches[seq], min(span.end, limit))
+
+        checkpoint = None
+        saved = limit
+        if memory.needs_checkpoints:
+            checkpoint = next((s for s in reversed(spans) if s.checkpoint and s.end <= limit), None)
+            saved = checkpoint.end if checkpoint else 0
+
+        live = {b: depth for b, depth in depths.items() if memory.resumes(b, depth)}
+        if live and (resume := max(live.values())) >= saved:
+            return _Route(resume, resume, self._source(cursor, live, resume), resume)
+
+        # A block is restored from its own start, so the branch gives up what the two overlap in.
+        resident = min(saved, max(depths.values(), default=0))
+        restores: list[Restore] = []
+        keep = saved
+        for span in reversed(spans):
+            if span.start < keep and keep > resident:
+                assert span.block is not None
+                restores.append(Restore(span.block, keep))
+                keep = span.block.start
+        source = self._source(cursor, depths, keep) if keep else None
+        return _Route(saved, resident, source, keep, tuple(reversed(restores)), checkpoint)
+
+    def _source(self, cursor: Cursor, depths: dict[Branch, int], length: int) -> Branch:
+        """Of the branches that hold `length` tokens, the one that is cheapest to go on in."""
+        return min(
+            (branch for branch, depth in depths.items() if depth >= length),
+            key=lambda b: (b.owner is not cursor, not self._is_idle(cursor, b), b.length),
+        )
+
+    def _leaving(self, cursor: Cursor, demand: Demand, route: _Route) -> list[Branch]:
+        """The branches that make way. If the source is one of them, it is taken over."""
+        leaving: list[Branch] = []
+        staying: list[Branch] = []
+        for branch in self.held.branches.values():
+            continued = branch is route.source and (
+                branch.length == route.keep or demand.cutout is not None
+            )
+            leaves = self._is_idle(cursor, branch) and (continued or self._is_in_the_way(branch))
+            (leaving if leaves else staying).append(branch)
+
+        staying.sort(key=lambda branch: self._claim(cursor, branch), reverse=True)
+        while not self._fits(staying, demand, route):
+            if staying[-1].pinned:
+                raise PinError(
+                    f"pinned prefixes that RAM has no room for leave too little of the engine's "
+                    f"{self.held.pool.cells} cells for {len(demand.tokens)} tokens; release a "
+                    "pin, or raise ram or pool_tokens"
+                )
+            leaving.append(staying.pop())
+        return leaving
+
+    def _is_idle(self, cursor: Cursor, branch: Branch) -> bool:
+        return not branch.pinned and (branch.owner is cursor or not self.held.is_active(branch))
+
+    def _is_in_the_way(self, branch: Branch) -> bool:
+        """Whether an idle branch slows the others down, and RAM could take it instead."""
+        size = (branch.length + 1) * self.held.token_bytes
+        return self.held.pool.idle_cells_cost and size < self.ram_bytes
+
+    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, bool, float]:
+        """The branch with the weakest claim is the first to leave the engine."""
+        if not self._is_idle(cursor, branch):
+            return branch.pinned, True, True, -branch.owner.visit.request if branch.owner else 0
+        return False, False, len(branch.tip.seqs) == 1, self.policy.rank(branch.tip)
+
+    def _fits(self, staying: list[Branch], demand: Demand, route: _Route) -> bool:
+        if not staying:
+            return True
+        if len(staying) >= self.held.pool.branches:
+            return False
+        restored = max((restore.block.end for restore in route.restores), default=route.resume)
+        shared = min(route.keep, demand.cutout.start) if demand.cutout else route.keep
+        length = max(len(demand.tokens), restored)
+        table = self.held.table
+        source = route.source.seq if route.source else None
+        cells = table.count((branch.seq for branch in staying), source, shared) + length - shared
+        windows = self.held.pool.memory.window_cells(branch.length for branch in staying)
+        return max(cells, windows + length) <= table.capacity
+
+    def _is_scattered(self, route: _Route) -> bool:
+        if route.source is None or not self.held.pool.idle_cells_cost:
+            return False
+        return self.held.table.extent(route.source.seq, route.keep) > route.keep + BLOCK_TOKENS
+
+
+def sparse_checkpoints(start: int, length: int, n_ctx: int) -> range:
+    """Where to keep checkpoints through a long text: about eight to a full context."""
+    gap = min(max(n_ctx // 8, _LEAST_CHECKPOINT_GAP), _MOST_CHECKPOINT_GAP)
+    return range((start // gap + 1) * gap, length - gap // 4, gap)

@@ -1,0 +1,99 @@
+"""A node of the tree, and the saved state that it can carry."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+
+Blob = NDArray[np.uint8]
+
+BLOCK_TOKENS = 256
+SPAN_BYTES = 1024  # what the Python objects behind one saved span weigh, rounded up
+SAVED_BYTES = 256  # the same for one block or checkpoint
+
+
+def block_bytes(blob_bytes: int, tokens: int) -> int:
+    """What a block costs the RAM budget: its state, its token ids and its bookkeeping."""
+    return blob_bytes + 4 * tokens + SAVED_BYTES
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """The attention state of positions [start, end). Both halves of a split span share it."""
+
+    start: int
+    end: int
+    blob: Blob
+    spans: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return block_bytes(self.blob.nbytes, self.end - self.start)
+
+
+@dataclass(eq=False, slots=True)
+class Checkpoint:
+    """The window or recurrent state at the end of a span. It can't be split."""
+
+    blob: Blob
+    spare: bool = False  # not where its chat will go on from
+
+    @property
+    def nbytes(self) -> int:
+        return self.blob.nbytes + SAVED_BYTES
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Span:
+    """The tokens at positions [start, end) of every path that passes through here.
+
+    A child's key is its first token. An *aside* has a negative key instead, so that only a
+    request which knows the key can match it: that is where private and shifted state hangs.
+    """
+
+    namespace: str
+    parent: Span | None = None
+    key: int = 0
+    tokens: Tokens = field(default_factory=NO_TOKENS.view)
+    start: int = 0
+    end: int = 0
+    children: dict[int, Span] = field(default_factory=dict)
+
+    seqs: frozenset[int] = frozenset()  # the engine's sequences that hold it
+    block: Block | None = None
+    checkpoint: Checkpoint | None = None
+    refs: int = 0  # pins and running plans whose path passes through here
+    removed: bool = False
+
+    private: bool = False  # lives only as long as the request that decoded it
+    approximate: bool = False  # shifted, or decoded on top of shifted state
+
+    used: int = 0  # the number of the last request that passed through
+    turns: int = 0  # how often its chat has come back
+    dead: bool = False  # a reply that its own chat went on without
+
+    def ancestry(self) -> Iterator[Span]:
+        """This span and those above it, without the root."""
+        span = self
+        while span.parent is not None:
+            yield span
+            span = span.parent
+
+    def path(self) -> list[Span]:
+        return list(self.ancestry())[::-1]
+
+    def path_tokens(self) -> Tokens:
+        return np.concatenate([NO_TOKENS, *(span.tokens for span in self.path())])
+
+    def subtree(self) -> Iterator[Span]:
+        """This span and all below it, parents first."""
+        stack = [self]
+        while stack:
+            span = stack.pop()
+            stack += span.children.values()
+            yield span

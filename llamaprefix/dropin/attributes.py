@@ -1,0 +1,127 @@
+"""Stock `Llama` with its state moved out of the instance and into requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llama_cpp._internals import LlamaContext, LlamaModel
+from llama_cpp.llama import Llama as StockLlama
+
+from llamaprefix.dropin.backend import Backend
+from llamaprefix.dropin.context import RequestContext
+from llamaprefix.dropin.frames import Frames, Phase
+from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.dropin.request import Scores
+from llamaprefix.engine.context import Logits
+from llamaprefix.errors import ClosedError
+
+
+@dataclass
+class Loaded:
+    """What an instance shares with every `with_cache` of it."""
+
+    lifetime: Lifetime = field(default_factory=Lifetime)
+    seed: int = 0
+    model: LlamaModel | None = None
+    context: LlamaContext | None = None
+    backend: Backend | None = None  # None while loading, and with the cache off
+
+
+def _of_request(name: str) -> Any:
+    def read(llm: RequestAttributes) -> Any:
+        return getattr(llm._frames.current(), name)
+
+    def write(llm: RequestAttributes, value: Any) -> None:
+        setattr(llm._frames.to_change(), name, value)
+
+    return property(read, write)
+
+
+class RequestAttributes(StockLlama):
+    _loaded: Loaded
+    _frames: Frames
+    _tune: Callable[[Any, Any], None] | None = None  # set until the context is made
+
+    input_ids = _of_request("input_ids")
+    n_tokens = _of_request("n_tokens")
+    _sampler = _of_request("sampler")
+    _requires_eval = _of_request("requires_eval")
+
+    @property
+    def scores(self) -> Logits:
+        request = self._frames.current()
+        if self._loaded.backend is not None:
+            self._loaded.backend.fill_scores(request, 0, request.n_tokens)
+        return request.scores.array
+
+    @scores.setter
+    def scores(self, array: Logits) -> None:
+        self._frames.to_change().scores = Scores(array)
+
+    @property
+    def _scores(self) -> Logits:
+        """Upstream's completion code reads only rows that it asked for, so it needs no filling."""
+        request = self._frames.within(Phase.COMPLETION, Phase.GENERATE)
+        return (request.scores.array if request else self.scores)[: self.n_tokens]
+
+    @property
+    def _seed(self) -> int:
+        request = self._frames.within(Phase.COMPLETION, Phase.GENERATE)
+        return self._loaded.seed if request is None or request.seed is None else request.seed
+
+    @_seed.setter
+    def _seed(self, seed: int) -> None:
+        self._loaded.seed = seed
+        if (request := self._frames.within(Phase.COMPLETION)) is not None:
+            request.seed = seed
+
+    @property
+    def draft_model(self) -> Any:
+        """A rejected draft can't be taken out of a recurrent state, so none is made there."""
+        backend = self._loaded.backend
+        if (
+            backend is not None
+            and not backend.memory.rewinds
+            and self._frames.within(Phase.GENERATE)
+        ):
+            return None
+        return self._draft_model
+
+    @draft_model.setter
+    def draft_model(self, model: Any) -> None:
+        self._draft_model = model
+
+    @property
+    def _model(self) -> LlamaModel:
+        if self._loaded.model is None or self._loaded.lifetime.freed:
+            raise ClosedError
+        return self._loaded.model
+
+    @_model.setter
+    def _model(self, model: LlamaModel) -> None:
+        self._loaded.model = model
+
+    @property
+    def _ctx(self) -> Any:
+        loaded = self._loaded
+        if loaded.context is None or loaded.lifetime.freed:
+            raise ClosedError
+        return RequestContext(loaded.context, self._frames) if loaded.backend else loaded.context
+
+    @_ctx.setter
+    def _ctx(self, context: LlamaContext) -> None:
+        self._loaded.context = context
+
+    @property
+    def context_params(self) -> Any:
+        """Stock has no argument for sequences, so they are set as it makes the context."""
+        loaded = self._loaded
+        if self._tune is not None and loaded.model is not None and loaded.context is None:
+            self._tune(self._context_params, loaded.model.model)
+        return self._context_params
+
+    @context_params.setter
+    def context_params(self, params: Any) -> None:
+        self._context_params = params

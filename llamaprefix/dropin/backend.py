@@ -1,0 +1,188 @@
+"""Stock's `reset` and `eval`, done for one request through the cache."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from llamaprefix.config import CacheConfig
+from llamaprefix.core.branch import Cursor
+from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.core.turns import UNSTABLE_TOKENS
+from llamaprefix.dropin.request import Bequest, Request, Scores
+from llamaprefix.engine.context import Logits
+from llamaprefix.engine.validation import as_tokens
+from llamaprefix.errors import PromptError, StateError
+from llamaprefix.runtime.job import Job
+from llamaprefix.runtime.lending import Lender
+from llamaprefix.runtime.options import Options
+from llamaprefix.runtime.scheduler import Scheduler
+
+
+class Backend:
+    """One for each loaded model, shared with every `with_cache` of it."""
+
+    def __init__(self, scheduler: Scheduler, config: CacheConfig, *, logits_all: bool) -> None:
+        self.scheduler = scheduler
+        self.config = config
+        self.guard = scheduler.guard
+        self.lender = Lender(scheduler)
+        self.memory = scheduler.guard.executor.memory
+        self.n_ctx = scheduler.n_ctx
+        self.n_vocab = scheduler.guard.executor.engine.n_vocab
+        self._logits_all = logits_all
+
+    def new_request(self, options: Options, latest: Request, *, inherit: bool) -> Request:
+        """An empty request. With `inherit` it takes over what `latest` has finished with."""
+        request = Request(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
+        request.cursor = Cursor(options.namespace, options.store)
+        if self._logits_all and not inherit:
+            request.scores = Scores(np.zeros((self.n_ctx, self.n_vocab), np.float32))
+        if inherit:
+            request.sampler = latest.sampler
+            if latest.report is not None and latest.report.approximate:
+                request.scores.known[:] = False
+            if latest.bequest is not Bequest.NONE:
+                _copy_tokens(latest, request)
+                request.guest, request.bequest = latest.guest, latest.bequest
+                request.least_shared = latest.least_shared
+            elif latest.guest is not None:
+                request.scores.known[:] = False
+        return request
+
+    def copy_request(self, running: Request) -> Request:
+        """A request with the same tokens, for low-level calls made beside an open stream."""
+        request = self.new_request(running.options, running, inherit=False)
+        _copy_tokens(running, request)
+        request.cursor.keys = running.cursor.keys
+        if running.guest is not None:
+            request.guest = self.lender.copy(running.guest)
+        if self._logits_all:
+            request.scores.align(request.tokens, 0)
+        return request
+
+    def reset(self, request: Request) -> None:
+        self.guard.finish(request.cursor)
+        if request.guest is not None:
+            request.scores.known[:] = False
+        request.cursor = Cursor(request.options.namespace, request.options.store)
+        request.n_tokens = request.evaluated = 0
+        request.requires_eval = True
+        request.logits = request.guest = None
+        request.bequest = Bequest.NONE
+
+    def open_generation(self, request: Request, prompt: Tokens) -> None:
+        """Start from nothing, unless the request has state that the cache can't give it."""
+        bequest, request.bequest = request.bequest, Bequest.NONE
+        shared = common_prefix(request.tokens, prompt)
+        if bequest is Bequest.LOADED:
+            job = Job(tokens=prompt, limit=len(prompt) - 1, is_prompt=True)
+            cached = self.scheduler.preview(request.options.namespace, job).cached_tokens
+            goes_on = shared >= request.least_shared and shared > cached and request.options.reuse
+            request.bequest, request.least_shared = bequest, len(prompt) - UNSTABLE_TOKENS
+        else:
+            goes_on = bequest is Bequest.NONE or shared == request.n_tokens
+        if request.guest is None or not goes_on:
+            self.reset(request)
+
+    def eval(self, request: Request, ids: object) -> None:
+        new = as_tokens(ids, self.n_vocab)
+        start, stop = request.n_tokens, request.n_tokens + len(new)
+        if not 0 <= start <= stop <= self.n_ctx:
+            raise PromptError(f"Requested tokens ({stop}) exceed context window of {self.n_ctx}")
+        if len(new):
+            self.notice_foreign_tokens(request)
+            request.evaluated, request.logits = start, None
+            request.input_ids[start:stop] = new
+            self._evaluate(request, start, stop)
+        request.opens_generation = False
+
+    def logits(self, request: Request, index: int) -> Logits:
+        """Row `index` of the last `eval`, counted from its end as `llama_sampler_sample` does."""
+        if index != -1:
+            if not (self._logits_all and -request.n_tokens <= index < 0):
+                raise StateError(
+                    "there are no logits at that index; only logits_all=True keeps all"
+                )
+            position = request.n_tokens + index
+            self.fill_scores(request, position, position + 1)
+            row: Logits = request.scores.array[position]
+            return row
+        if request.logits is None or request.evaluated != request.n_tokens:
+            self.notice_foreign_tokens(request)
+            self._evaluate(request, request.n_tokens - 1, request.n_tokens, announce=False)
+        assert request.logits is not None
+        return request.logits
+
+    def fill_scores(self, request: Request, start: int, stop: int) -> None:
+        """Decode again the reused tokens of [start, stop), now that their logits are read."""
+        if not self._logits_all or request.guest is not None:
+            return
+        if len(missing := request.scores.missing(start, min(stop, request.evaluated))):
+            tokens = request.input_ids[: missing[-1] + 1]
+            job = Job(tokens=tokens, limit=int(missing[0]), on_rows=request.scores.write)
+            cursor = self.cursor_beside(request)
+            try:
+                self.scheduler.evaluate(cursor, job)
+            finally:
+                self.guard.finish(cursor)
+
+    def rewind(self, request: Request, length: int) -> bool:
+        if request.guest is not None:
+            return self.lender.rewind(request.guest, length)
+        self.scheduler.rewind(request.cursor, length)
+        return True
+
+    def borrow(self, request: Request) -> None:
+        """Give the request sequence 0 and the engine to itself, from now on."""
+        if request.guest is None:
+            tokens = request.input_ids[: min(request.n_tokens, request.evaluated)]
+            request.guest = self.lender.admit(request.cursor, tokens)
+        else:
+            self.lender.resume(request.guest)
+
+    def cursor_beside(self, request: Request) -> Cursor:
+        return Cursor(request.options.namespace, request.options.store, keys=request.cursor.keys)
+
+    def notice_foreign_tokens(self, request: Request) -> None:
+        if request.guest is None and request.n_tokens > request.evaluated:
+            request.guest = self.lender.adopt(request.n_tokens)
+
+    def _evaluate(self, request: Request, start: int, stop: int, *, announce: bool = True) -> None:
+        options = request.options
+        job = Job(tokens=request.input_ids[:stop], position=start, limit=stop - 1)
+        if self._logits_all:
+            self._ask_for_rows(request, job)
+        if not options.reuse:
+            job.limit, job.reuse = start, False
+        if announce and (request.opens_generation or start == 0):
+            job.is_prompt, job.stable = start == 0, request.stable
+        if announce and (request.opens_generation or not request.running):
+            job.on_progress = options.on_progress
+
+        if request.guest is None:
+            self.scheduler.evaluate(request.cursor, job)
+        else:
+            self.lender.evaluate(request.guest, job)
+        request.n_tokens = request.evaluated = stop
+        request.logits, request.requires_eval = job.logits, False
+        if job.report is not None:
+            request.report = replace(job.report, dropped_messages=request.dropped_messages)
+            if options.on_report is not None:
+                options.on_report(request.report)
+
+    def _ask_for_rows(self, request: Request, job: Job) -> None:
+        scores, stop = request.scores, len(job.tokens)
+        if scores.epoch != self.scheduler.epoch and job.position == 0:
+            scores.known[:], scores.epoch = False, self.scheduler.epoch
+        scores.align(job.tokens, job.position)
+        job.on_rows = scores.write
+        if not request.opens_generation or request.echoes:
+            job.limit = int(scores.missing(job.position, stop).min(initial=stop - 1))
+
+
+def _copy_tokens(source: Request, target: Request) -> None:
+    target.input_ids[: source.n_tokens] = source.tokens
+    target.n_tokens, target.evaluated = source.n_tokens, source.evaluated
+    target.logits, target.requires_eval = source.logits, source.requires_eval

@@ -1,0 +1,1 @@
+"""The only callers of the C API. Whatever could abort the process is checked here first."""

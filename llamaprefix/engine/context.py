@@ -1,0 +1,241 @@
+"""One llama.cpp context, as the sequences, blocks and checkpoints that the cache thinks in."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llama_cpp import llama_cpp as api
+from numpy.typing import NDArray
+
+from llamaprefix.core.cells import MAX_SEQUENCES
+from llamaprefix.core.holdings import Pool
+from llamaprefix.core.memory import Dense, Memory
+from llamaprefix.core.span import Blob
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine import layout
+from llamaprefix.errors import EngineError, StateError
+
+Logits = NDArray[np.float32]
+
+_WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_GGML_BF16 = 30
+_SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others lose accuracy
+
+
+def _pointer(array: NDArray[Any], ctype: Any = ctypes.c_uint8) -> Any:
+    return array.ctypes.data_as(ctypes.POINTER(ctype))
+
+
+class Engine:
+    """Not thread-safe. The last sequence id is scratch, and is empty between calls."""
+
+    def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
+        self._ctx = ctx
+        self._params = params
+        self._model: Any = api.llama_get_model(ctx)
+        self._memory: Any = api.llama_get_memory(ctx)
+        self.n_batch: int = api.llama_n_batch(ctx)
+        self.n_vocab: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+        self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
+        self._empty = self._read(self._scratch, _WHOLE)
+        self._empty_partial = self._read(self._scratch, _PARTIAL)
+        self._has_attention = len(self._empty) > len(self._empty_partial)
+        self._has_partial = len(self._empty_partial) > layout.HEADER_BYTES
+
+        # A batch is always one sequence, so all its rows point at one id.
+        self._seq = np.zeros(1, np.int32)
+        self._tokens = np.zeros(self.n_batch, np.int32)
+        self._positions = np.zeros(self.n_batch, np.int32)
+        self._outputs = np.zeros(self.n_batch, np.int8)
+        self._offsets = np.arange(self.n_batch, dtype=np.int32)
+        self._seq_counts = np.ones(self.n_batch, np.int32)
+        self._seq_lists = np.full(self.n_batch, self._seq.ctypes.data, np.uintp)
+        self._batch = api.llama_batch(
+            token=_pointer(self._tokens, ctypes.c_int32),
+            pos=_pointer(self._positions, ctypes.c_int32),
+            n_seq_id=_pointer(self._seq_counts, ctypes.c_int32),
+            seq_id=_pointer(self._seq_lists, ctypes.POINTER(ctypes.c_int32)),
+            logits=_pointer(self._outputs, ctypes.c_int8),
+        )
+
+    def pool(self, *, one_branch: bool) -> Pool | None:
+        """What the planner may use, or None if this memory is of a kind that we don't know."""
+        if (memory := self._recognise()) is None:
+            return None
+        flash = self._params.flash_attn_type == api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+        return Pool(
+            memory,
+            cells=api.llama_n_ctx(self._ctx),
+            branches=1 if one_branch else self._scratch,
+            idle_cells_cost=memory.has_cells and not flash,
+            can_shift=isinstance(memory, Dense)
+            and api.llama_memory_can_shift(self._memory)
+            and self._params.type_k in _SHIFTABLE_KEYS,
+        )
+
+    def decode(self, seq: int, position: int, tokens: Tokens, rows: int) -> Logits:
+        """Returns the logits of no token, the last or all. They last until the next decode."""
+        count = len(tokens)
+        assert 0 < count <= self.n_batch and 0 <= seq < self._scratch and rows in (0, 1, count)
+        self._seq[0] = seq
+        self._tokens[:count] = tokens
+        np.add(self._offsets[:count], position, out=self._positions[:count])
+        self._outputs[: count - rows] = 0
+        self._outputs[count - rows : count] = 1
+        self._batch.n_tokens = count
+        if code := api.llama_decode(self._ctx, self._batch):
+            raise EngineError(f"llama_decode returned {code}")
+        if rows == 0:
+            return np.empty((0, self.n_vocab), np.float32)
+        first = api.llama_get_logits_ith(self._ctx, count - rows)
+        if not first:
+            raise EngineError("llama_decode gave no logits")
+        return np.ctypeslib.as_array(first, (rows, self.n_vocab))
+
+    def end(self, seq: int) -> int:
+        """One more than the highest position of `seq`."""
+        return int(api.llama_memory_seq_pos_max(self._memory, seq)) + 1
+
+    def lowest(self, seq: int) -> int:
+        return int(api.llama_memory_seq_pos_min(self._memory, seq))
+
+    def clear(self) -> None:
+        api.llama_memory_clear(self._memory, True)
+
+    def remove(self, seq: int) -> None:
+        if not api.llama_memory_seq_rm(self._memory, seq, -1, -1):
+            raise EngineError(f"llama.cpp refused to remove sequence {seq}")
+
+    def reset_scratch(self) -> None:
+        self.remove(self._scratch)
+
+    def rewind(self, seq: int, length: int) -> bool:
+        """Remove positions from `length` on, unless a recurrent state refuses."""
+        return bool(api.llama_memory_seq_rm(self._memory, seq, length, -1))
+
+    def cut(self, seq: int, length: int) -> None:
+        """Keep `length` cells. A recurrent state stays ahead until a checkpoint is loaded."""
+        if not self.rewind(seq, length):
+            self.share(seq, self._scratch, 0, length)
+            self.remove(seq)
+            self._take_scratch(seq, length)
+
+    def share(self, source: int, target: int, start: int, stop: int) -> None:
+        api.llama_memory_seq_cp(self._memory, source, target, start, stop)
+
+    def own_window(self, seq: int) -> None:
+        """Give `seq` its own copy of its window: the engine recycles no cell that is shared."""
+        self.load_checkpoint(seq, self._read(seq, _PARTIAL))
+
+    def close_gap(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
+        """Remove [start, start + gap) and move the rest down. A shared cell would move for all."""
+        self.share(seq, self._scratch, start + gap, -1)
+        self.rewind(seq, start)
+        if shared:
+            self._write(self._scratch, self._read(self._scratch, _WHOLE), _WHOLE)
+        api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
+        self._take_scratch(seq, -1)
+
+    def save_block(
+        self, seq: int, start: int, stop: int, room: Callable[[int], bool]
+    ) -> Blob | None:
+        """The attention state of [start, stop), if `room` grants its size."""
+        if not self._has_attention:
+            return np.empty(0, np.uint8) if room(0) else None
+        scratch = self._scratch
+        self.share(seq, scratch, start, stop)
+        if self._has_partial:
+            self._write(scratch, self._empty_partial, _PARTIAL)  # lets go of a recurrent state
+        whole = self._size(scratch, _WHOLE)
+        window = self._size(scratch, _PARTIAL) - len(self._empty_partial)
+        blob = self._read(scratch, _WHOLE, whole) if room(whole - window) else None
+        self.reset_scratch()
+        if blob is not None and window:
+            nothing = self._empty_partial[layout.HEADER_BYTES :]
+            return np.concatenate([blob[: whole - window - len(nothing)], nothing])
+        return blob
+
+    def restore_block(self, seq: int, blob: Blob, stop: int) -> None:
+        """Add the block's positions below `stop` to `seq`. It needs room for the whole block."""
+        if self._has_attention:
+            self._write(self._scratch, blob, _WHOLE)
+            self._take_scratch(seq, stop)
+
+    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+        size = self._size(seq, _PARTIAL)
+        return self._read(seq, _PARTIAL, size) if room(size) else None
+
+    def load_checkpoint(self, seq: int, blob: Blob) -> None:
+        self._write(seq, blob, _PARTIAL)
+
+    def save_sequence(self, seq: int) -> Blob:
+        return self._read(seq, _WHOLE)
+
+    def load_sequence(self, seq: int, blob: Blob) -> None:
+        self._write(seq, blob, _WHOLE)
+
+    def sizes(self, seq: int) -> tuple[int, int]:
+        """The bytes of the attention state of `seq`, and of a checkpoint of it."""
+        partial = self._size(seq, _PARTIAL)
+        return self._size(seq, _WHOLE) - partial, partial if self._has_partial else 0
+
+    def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
+        """The engine's own cell table, if it has full attention. This copies all its state."""
+        return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
+
+    def _recognise(self) -> Memory | None:
+        model = self._model
+        if api.llama_model_has_encoder(model) or not self._is_causal():
+            return None
+        return layout.recognise(
+            self._empty.tobytes(),
+            self._empty_partial.tobytes(),
+            recurrent=api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model),
+            window=api.llama_model_n_swa(model),
+        )
+
+    def _is_causal(self) -> bool:
+        """Without causal attention a prefix's state depends on what follows it."""
+        if self._params.attention_type != api.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
+            return self._params.attention_type == api.LLAMA_ATTENTION_TYPE_CAUSAL
+        return (
+            self._metadata(f"{self._metadata('general.architecture')}.attention.causal") != "false"
+        )
+
+    def _metadata(self, key: str) -> str:
+        value = ctypes.create_string_buffer(128)
+        api.llama_model_meta_val_str(self._model, key.encode(), value, len(value))
+        return value.value.decode()
+
+    def _take_scratch(self, seq: int, stop: int) -> None:
+        self.share(self._scratch, seq, 0, stop)
+        self.reset_scratch()
+
+    def _size(self, seq: int, flags: int) -> int:
+        size: int = api.llama_state_seq_get_size_ext(self._ctx, seq, flags)
+        if not size:
+            raise EngineError("llama.cpp failed to measure a sequence's state")
+        return size
+
+    def _read(self, seq: int, flags: int, size: int | None = None) -> Blob:
+        blob = np.empty(size or self._size(seq, flags), np.uint8)
+        call = self._ctx, _pointer(blob), len(blob), seq
+        if flags == _WHOLE:
+            count = api.llama_state_seq_get_data(*call)
+        else:
+            count = api.llama_state_seq_get_data_ext(*call, flags)
+        if count != len(blob):
+            raise StateError("llama.cpp failed to save a sequence's state")
+        return blob
+
+    def _write(self, seq: int, blob: Blob, flags: int) -> None:
+        call = self._ctx, _pointer(blob), len(blob), seq
+        if flags == _WHOLE:
+            count = api.llama_state_seq_set_data(*call)
+        else:
+            count = api.llama_state_seq_set_data_ext(*call, flags)
+        if count != len(blob):
+            raise StateError("llama.cpp refused to restore saved state")

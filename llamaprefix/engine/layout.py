@@ -1,0 +1,72 @@
+"""What we assume about the bytes of llama.cpp's saved state.
+
+A sequence's state is a header, then its attention section, then its *partial* section: the
+window or the recurrent state, which is all that `PARTIAL_ONLY` saves. A block is such a state
+with the partial section emptied. A checkpoint is a `PARTIAL_ONLY` state.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from collections.abc import Iterator
+
+from llamaprefix.core.memory import Dense, Hybrid, Memory, Recurrent, SlidingWindow
+from llamaprefix.core.span import Blob
+from llamaprefix.errors import StateError
+
+HEADER_BYTES = 8  # a magic number and a sequence id
+_NO_CELLS = struct.pack("=II", 1, 0)  # a section of one stream without cells
+_MOST_SEQUENCES = 256
+_CELL_EXTRA_BYTES = 12  # the 2-D position and token that M-RoPE models keep for each cell
+
+
+def recognise(empty: bytes, empty_partial: bytes, *, recurrent: bool, window: int) -> Memory | None:
+    """The kind of memory whose empty sequence saves as these, or None for an unknown layout."""
+    partial = empty_partial[HEADER_BYTES:]
+    if not empty.endswith(partial):
+        return None
+    attention = empty[HEADER_BYTES : len(empty) - len(partial)]
+    if recurrent and partial:
+        if not attention:
+            return Recurrent()
+        return Hybrid(window) if attention == _NO_CELLS else None
+    if attention == _NO_CELLS and not partial:
+        return Dense()
+    if attention in (b"", _NO_CELLS) and partial == _NO_CELLS and window:
+        return SlidingWindow(window)
+    return None
+
+
+def attention_cells(state: Blob) -> list[tuple[int, frozenset[int]]]:
+    """The position and sequences of each cell in the state of all sequences (id -1)."""
+    # Nothing says whether cells have the extra field, but only one reading gives valid cells.
+    for extra in (0, _CELL_EXTRA_BYTES):
+        with contextlib.suppress(struct.error, ValueError):
+            return list(_read_cells(state, extra))
+    raise StateError("the engine's cell table has an unknown layout")
+
+
+def _read_cells(state: Blob, extra: int) -> Iterator[tuple[int, frozenset[int]]]:
+    _, count = struct.unpack_from("=II", state.data, HEADER_BYTES)
+    offset = HEADER_BYTES + len(_NO_CELLS)
+    for _ in range(count):
+        position, n_seqs = struct.unpack_from("=iI", state.data, offset)
+        if not 0 < n_seqs <= _MOST_SEQUENCES:
+            raise ValueError("not a cell")
+        seqs = struct.unpack_from(f"={n_seqs}I", state.data, offset + 8 + extra)
+        if list(seqs) != sorted(set(seqs)) or seqs[-1] >= _MOST_SEQUENCES:
+            raise ValueError("not a list of sequences")
+        yield position, frozenset(seqs)
+        offset += 8 + extra + 4 * n_seqs
+    if count and struct.unpack_from("=I", state.data, offset)[0] > 1:
+        raise ValueError("not the flag that the keys and values start with")
+
+
+def check_context_state(state: bytes, size: int, architecture: str) -> None:
+    """Refuse a whole-context state that isn't ours before llama.cpp allocates by its word."""
+    name = architecture.encode()
+    if size != len(state):
+        raise StateError(f"the state is truncated: it has {len(state)} of {size} bytes")
+    if not state.startswith(struct.pack("=I", len(name)) + name):
+        raise StateError(f"the state was not saved from a {architecture} model")

@@ -1,0 +1,50 @@
+"""Choosing the context's settings, between loading the model and making the context."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from llama_cpp import llama_cpp as api
+
+from llamaprefix.config import CacheConfig
+from llamaprefix.errors import ConfigError
+
+# One id is the scratch sequence. An id costs a dense model a row of logits, but the others a
+# whole recurrent state or a window of cells.
+_DENSE_SEQUENCES, _OTHER_SEQUENCES = 32, 4
+_CELL_PADDING = 256
+
+
+def padded(n_ctx: int) -> int:
+    """The size that llama.cpp gives a context that is asked to hold `n_ctx` tokens."""
+    return -(-n_ctx // _CELL_PADDING) * _CELL_PADDING
+
+
+def check_sizes(arguments: Mapping[str, Any]) -> None:
+    """Refuse what would wrap round in llama.cpp's unsigned fields, or make it abort."""
+    for name, least in (("n_ctx", 0), ("n_batch", 1), ("n_ubatch", 0)):
+        size = arguments.get(name, least)
+        if not (hasattr(size, "__index__") and least <= size < 2**31):
+            raise ConfigError(f"{name} must be a whole number of at least {least}, not {size!r}")
+
+
+def share_one_pool(
+    params: api.llama_context_params, model: api.llama_model_p, *, n_ctx: int, config: CacheConfig
+) -> None:
+    """Ask for one pool of cells that many sequences share. Calling it twice changes nothing."""
+    n_ctx = n_ctx or api.llama_model_n_ctx_train(model)
+    if config.pool_tokens is not None and config.pool_tokens < n_ctx:
+        raise ConfigError(
+            f"pool_tokens ({config.pool_tokens}) must be at least n_ctx ({n_ctx}), "
+            "or a full request would not fit"
+        )
+    dense = not (
+        api.llama_model_is_recurrent(model)
+        or api.llama_model_is_hybrid(model)
+        or api.llama_model_n_swa(model)
+    )
+    params.n_ctx = config.pool_tokens or n_ctx
+    params.kv_unified = True
+    params.n_seq_max = max(params.n_seq_max, _DENSE_SEQUENCES if dense else _OTHER_SEQUENCES)
+    params.n_outputs_max = max(params.n_batch, params.n_seq_max)  # fewer aborts

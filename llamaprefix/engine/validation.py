@@ -1,0 +1,26 @@
+"""Checking token ids, which llama.cpp would index its tables with."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.errors import PromptError
+
+
+def as_tokens(ids: object, n_vocab: int) -> Tokens:
+    try:
+        tokens = np.asarray(ids)
+    except ValueError as error:
+        raise PromptError("tokens must be a flat list of integers") from error
+    if tokens.shape == (0,):
+        return NO_TOKENS
+    if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
+        raise PromptError(f"tokens must be a flat list of integers from 0 to {n_vocab - 1}")
+    if (outside := (tokens < 0) | (tokens >= n_vocab)).any():
+        index = int(outside.argmax())
+        raise PromptError(
+            f"token {tokens[index]} at index {index} is out of range: "
+            f"the vocabulary has ids from 0 to {n_vocab - 1}"
+        )
+    return tokens.astype(np.int32)

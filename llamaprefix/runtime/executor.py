@@ -1,0 +1,249 @@
+"""The executor applies each operation to the engine, and then to the holdings.
+
+It repairs nothing after an exception. While the two may disagree about a sequence, it names that
+sequence in `unsure` or `decoding`, which is all that recovery.py needs.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec
+
+from llamaprefix.core.branch import Branch, Cursor
+from llamaprefix.core.plan import Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
+from llamaprefix.core.span import (
+    SAVED_BYTES,
+    SPAN_BYTES,
+    Blob,
+    Block,
+    Checkpoint,
+    Span,
+    block_bytes,
+)
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.errors import StateError
+from llamaprefix.store.ram import RamTier
+
+log = logging.getLogger("llamaprefix")
+P = ParamSpec("P")
+
+_SHORT_TAIL = 64
+
+
+@dataclass(frozen=True)
+class Decoding:
+    branch: Branch
+    cursor: Cursor
+    start: int
+    tokens: Tokens
+
+
+class Executor:
+    def __init__(self, engine: Engine, ram: RamTier) -> None:
+        self.engine = engine
+        self.ram = ram
+        self.held = ram.held
+        self.tree = ram.held.tree
+        self.memory = ram.held.pool.memory
+        self.unsure: set[int] = set()
+        self.decoding: Decoding | None = None
+        self.locked: Span | None = None  # the end of the path that the running plan restores
+
+    def apply(self, plan: Plan, cursor: Cursor) -> Branch:
+        """Returns the cursor's branch, which then holds the first `plan.reused` tokens."""
+        if plan.match.spans:
+            parting = self.tree.boundary(plan.match.spans[-1], plan.match.length)
+            outgrown = min(plan.resume, cursor.prompt_length - _SHORT_TAIL)
+            self.ram.note_visit(parting, outgrown, cursor.visit)
+            if plan.resume:
+                self.locked = self.tree.boundary(parting, plan.resume)
+                self.tree.add_refs(self.locked, 1)
+        for park in plan.parks:
+            self.park(park.branch)
+        branch = self._start(plan.start, cursor)
+        for step in plan.steps:
+            self._step(step, branch, cursor)
+        self.unlock()
+        if self.memory.needs_checkpoints:
+            branch.lowest = self.engine.lowest(branch.seq)
+        branch.owner, branch.stepped, cursor.branch = cursor, self.held.steps, branch
+        self.unsure.clear()
+        return branch
+
+    def unlock(self) -> None:
+        if self.locked is not None:
+            locked, self.locked = self.locked, None
+            self.tree.add_refs(locked, -1)
+
+    def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens, rows: int) -> Logits:
+        self.decoding = Decoding(branch, cursor, branch.length, tokens)
+        logits = self.engine.decode(branch.seq, branch.length, tokens, rows)
+        self.held.decode(branch, cursor, tokens)
+        self.decoding = None
+        if not self.held.token_bytes:
+            self.held.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
+        return logits
+
+    def park(self, branch: Branch) -> None:
+        self.save(branch, 0)
+        self.drop(branch)
+
+    def drop(self, branch: Branch) -> None:
+        self.unsure.add(branch.seq)
+        self.engine.remove(branch.seq)
+        self.held.close(branch)
+        self.unsure.remove(branch.seq)
+
+    def isolate(self, branch: Branch | None) -> Branch | None:
+        """Leave only `branch` in the engine, as sequence 0, which is where stock code looks."""
+        for other in list(self.held.branches.values()):
+            if other is not branch:
+                self.park(other)
+        if branch is None or branch.seq == 0:
+            return branch
+        self.unsure.add(0)
+        self.engine.share(branch.seq, 0, 0, -1)
+        moved = self.held.fork(branch, 0, branch.length)
+        self.unsure.remove(0)
+        self.drop(branch)
+        return moved
+
+    def rewind(self, branch: Branch, length: int) -> bool:
+        """Forget the branch's tail, if it can go on from what is left."""
+        branch.lowest = self.engine.lowest(branch.seq)
+        if not (length and self.memory.resumes(branch, length)):
+            return False
+        self.unsure.add(branch.seq)
+        self.engine.cut(branch.seq, length)
+        self.held.cut(branch, length)
+        self.unsure.remove(branch.seq)
+        return True
+
+    def discard(self, top: Span) -> None:
+        """Remove `top` and all below it from every tier."""
+        for seq in top.seqs:
+            branch = self.held.branches[seq]
+            if not self.rewind(branch, top.start):
+                self.save_blocks(branch, 0, top.start)
+                self.drop(branch)
+        if not top.removed:
+            self.tree.remove(top)
+
+    def save(self, branch: Branch, keep: int) -> None:
+        """Save what would be lost if `branch` were cut back to `keep`."""
+        if self.save_blocks(branch, keep, branch.length):
+            self.checkpoint(branch)
+
+    def save_blocks(self, branch: Branch, start: int, stop: int, *, shared: bool = False) -> bool:
+        """Save the spans of [start, stop) that no other branch holds, or with `shared` all."""
+        if not self.ram.budget or self.held.table.shift_pending:
+            return False
+        for edge in (start, stop):
+            self.tree.boundary(branch.tip, edge)
+        return all(
+            self._save_span(branch, span)
+            for span in branch.tip.path()
+            if start <= span.start < stop and not span.block and (shared or len(span.seqs) == 1)
+        )
+
+    def checkpoint(self, branch: Branch) -> bool:
+        """Make the branch's tip a point to resume from. Returns whether it is one."""
+        tip = branch.tip
+        if not self.memory.needs_checkpoints:
+            return True
+        if tip.checkpoint is not None:
+            tip.checkpoint.spare = False
+        elif tip.end and self.ram.budget:
+            blob = self._try_to_save(
+                self.engine.save_checkpoint,
+                branch.seq,
+                lambda size: self.ram.make_room(size + SAVED_BYTES, tip),
+            )
+            self.tree.set_checkpoint(tip, None if blob is None else Checkpoint(blob))
+        return tip.checkpoint is not None
+
+    def reopen(self, branch: Branch) -> None:
+        """Let a stream that was parked for a moment grow its last span, not add one per token."""
+        tip = branch.tip
+        if not (tip.children or tip.refs):
+            self.tree.set_checkpoint(tip, None)
+            if len(tip.tokens) < _SHORT_TAIL:
+                self.tree.drop_block(tip)
+
+    def _save_span(self, branch: Branch, span: Span) -> bool:
+        def room(size: int) -> bool:
+            return self.ram.make_room(block_bytes(size, len(span.tokens)) + SPAN_BYTES, span)
+
+        blob = self._try_to_save(self.engine.save_block, branch.seq, span.start, span.end, room)
+        if blob is not None:
+            self.tree.set_block(span, Block(span.start, span.end, blob))
+        return blob is not None
+
+    def _try_to_save(
+        self, save: Callable[P, Blob | None], *args: P.args, **kwargs: P.kwargs
+    ) -> Blob | None:
+        """State that can't be saved is a later miss, not this request's failure."""
+        try:
+            return save(*args, **kwargs)
+        except StateError as error:
+            log.warning("%s; it will be decoded again", error)
+            self.engine.reset_scratch()
+            return None
+
+    def _start(self, start: Take | Fork | Open, cursor: Cursor) -> Branch:
+        match start:
+            case Open(seq):
+                self.unsure.add(seq)
+                return self.held.open(seq, cursor.namespace)
+            case Fork(source, seq, length):
+                self.unsure.add(seq)
+                self.engine.share(source.seq, seq, 0, length)
+                if self.memory.window_cells([length]):
+                    self.engine.own_window(seq)
+                return self.held.fork(source, seq, length)
+            case Take(branch, length):
+                self.save(branch, length)
+                self.unsure.add(branch.seq)
+                if length < branch.length:
+                    self.engine.cut(branch.seq, length)
+                    self.held.cut(branch, length)
+                return branch
+
+    def _step(self, step: Step, branch: Branch, cursor: Cursor) -> None:
+        match step:
+            case Repack():
+                self.engine.load_sequence(branch.seq, self.engine.save_sequence(branch.seq))
+                self.held.table.repack(branch.seq)
+            case Restore(block, stop):
+                self._restore(branch, block, stop)
+            case Load(span):
+                checkpoint = span.checkpoint
+                assert checkpoint is not None
+                self.tree.set_checkpoint(span, None)  # one that fails is not tried again
+                self.engine.load_checkpoint(branch.seq, checkpoint.blob)
+                self.tree.set_checkpoint(span, checkpoint)
+            case Shift(start, gap):
+                self.unlock()
+                if not branch.tip.approximate:
+                    self.save_blocks(branch, start, branch.length)
+                if (cut := self.tree.boundary(branch.tip, start + 1)).approximate:
+                    self.ram.mark_dead(cut)
+                shared = self.held.table.is_shared(branch.seq, start + gap)
+                self.engine.close_gap(branch.seq, start, gap, shared=shared)
+                self.held.shift(branch, cursor, start, gap)
+
+    def _restore(self, branch: Branch, block: Block, stop: int) -> None:
+        path = self.locked
+        if path is None or path.removed:
+            raise StateError("part of the prefix found no room in RAM on its way out")
+        try:
+            self.engine.restore_block(branch.seq, block.blob, stop)
+        except StateError:
+            for span in path.path():
+                if span.block is block:
+                    self.tree.drop_block(span)
+            raise
+        self.held.restore(branch, path, stop)

@@ -1,0 +1,70 @@
+"""Putting a plan into words and numbers for the user."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from llamaprefix.core.plan import Plan
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.core.tree import Match
+from llamaprefix.report import Reason, Report
+from llamaprefix.runtime.job import Job
+
+_TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
+
+
+def explain(plan: Plan, job: Job, *, cut_seen: bool, text: Callable[[Tokens], str]) -> Report:
+    """Call it before the plan is applied. `cut_seen` says that a shift would have helped."""
+    length, shift = len(job.tokens), plan.shift
+    matched = plan.reused if shift else plan.match.length
+    unmoved = shift.start if shift else plan.resume
+    other_way = NO_TOKENS if shift or matched == length else _cached_continuation(plan.match)
+
+    if not job.reuse:
+        reason = Reason.REUSE_OFF
+    elif cut_seen and shift is None:
+        reason = Reason.CANNOT_SHIFT
+    elif plan.reused < min(matched, job.limit):
+        reason = Reason.NO_CHECKPOINT
+    elif job.limit < min(matched, length - 1):
+        reason = Reason.LOGITS_NEEDED
+    elif matched == length:
+        reason = Reason.HIT
+    elif matched == 0:
+        reason = Reason.NEW
+    else:
+        reason = Reason.DIVERGED if len(other_way) else Reason.EXTENDED
+
+    prompt_text = cached_text = ""
+    if len(other_way):
+        shared = text(job.tokens[max(0, matched - _TOKENS_BEFORE) : matched])
+        prompt_text = shared + text(job.tokens[matched : matched + _TOKENS_AFTER])
+        cached_text = shared + text(other_way)
+    return Report(
+        prompt_tokens=length,
+        matched_tokens=matched,
+        reason=reason,
+        engine_tokens=min(plan.resident, unmoved),
+        ram_tokens=max(0, unmoved - plan.resident),
+        shift_tokens=plan.reused - unmoved,
+        approximate=shift is not None
+        or any(span.approximate and span.start < plan.resume for span in plan.match.spans),
+        prompt_text=prompt_text,
+        cached_text=cached_text,
+    )
+
+
+def _cached_continuation(match: Match) -> Tokens:
+    """How the most recently used path goes on from where the match ended."""
+    if not match.spans:
+        return NO_TOKENS
+    span = match.spans[-1]
+    tokens = span.tokens[match.length - span.start :].tolist()
+    while len(tokens) < _TOKENS_AFTER:
+        if not (children := [child for child in span.children.values() if child.key >= 0]):
+            break
+        span = max(children, key=lambda child: child.used)
+        tokens += span.tokens[:_TOKENS_AFTER].tolist()
+    return np.array(tokens[:_TOKENS_AFTER], np.int32)

@@ -1,0 +1,50 @@
+"""Removing prompts from every tier on request."""
+
+from __future__ import annotations
+
+from llamaprefix.core.span import Span
+from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.runtime.executor import Executor
+from llamaprefix.runtime.guard import Guard
+
+
+def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
+    """Remove all that starts with `prefix`, and its pins. Returns how many tokens went."""
+
+    def work(executor: Executor) -> int:
+        guard.pins.release(
+            executor,
+            lambda h: h.namespace == namespace and common_prefix(h.tokens, prefix) == len(prefix),
+        )
+        tree = executor.tree
+        if (root := tree.roots.get(namespace)) is None:
+            return 0
+        match = tree.match(namespace, prefix)
+        # An aside may repeat the prefix, or carry traces of it, without matching it.
+        tops = [c for span in (root, *match.spans) for c in span.children.values() if c.key < 0]
+        if not len(prefix):
+            tops = list(root.children.values())
+        elif match.length == len(prefix):
+            tops.append(_top_of_own_part(match.spans[-1]))
+        before = _count_tokens(root)
+        for top in tops:
+            if not top.removed:
+                executor.discard(top)
+        if guard.chats is not None:
+            guard.chats.purge()
+        return before - _count_tokens(root)
+
+    return guard.run(work, reclaim=False)
+
+
+def _top_of_own_part(span: Span) -> Span:
+    """The prefix goes too, up to where another path or a pin needs it."""
+    for parent in list(span.ancestry())[1:]:
+        if parent.refs or sum(key >= 0 for key in parent.children) > 1:
+            break
+        span = parent
+    return span
+
+
+def _count_tokens(top: Span) -> int:
+    return sum(len(span.tokens) for span in top.subtree())

@@ -1,0 +1,133 @@
+"""The way in to the engine: one thread at a time, and only once the records are sound."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from llamaprefix.core.branch import Cursor
+from llamaprefix.core.eviction import FavourChats
+from llamaprefix.core.holdings import Pool
+from llamaprefix.core.shifting import RecentChats
+from llamaprefix.core.span import Blob, Span
+from llamaprefix.engine.context import Engine
+from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
+from llamaprefix.runtime import recovery
+from llamaprefix.runtime.audit import audit_records
+from llamaprefix.runtime.executor import Executor
+from llamaprefix.runtime.pins import Pins
+from llamaprefix.store.ram import RamTier
+
+log = logging.getLogger("llamaprefix")
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Guest:
+    """State that is not a list of tokens. It has sequence 0, or waits here while others run."""
+
+    waiting: Blob | None = None
+
+
+class Guard:
+    def __init__(self, engine: Engine, pool: Pool, ram_bytes: int, *, shift: bool) -> None:
+        self.lock = threading.RLock()
+        self.closed = False
+        self.executor = Executor(engine, RamTier(pool, ram_bytes, FavourChats()))
+        self.pins = Pins()
+        self.chats = RecentChats() if shift else None
+        self.guest: weakref.ref[Guest] | None = None  # set while the engine is lent
+        self._finished: deque[Cursor] = deque()
+        self._interrupted = False
+        self._engine_failed = False
+
+    def run(self, work: Callable[[Executor], T], *, reclaim: bool = True) -> T:
+        """Do `work` under the lock. After any exception, the next call starts by recovering."""
+        with self.lock:
+            if self.closed:
+                raise ClosedError
+            was_interrupted, self._interrupted = self._interrupted, True
+            if was_interrupted:
+                self._recover()
+            while self._finished:
+                self._retire(self._finished.popleft())
+            try:
+                if reclaim:
+                    self.reclaim()
+                result = work(self.executor)
+            except EngineError:
+                self._engine_failed = True
+                raise
+            self.executor.ram.enforce_budget()
+            self._interrupted = False
+            return result
+
+    def finish(self, cursor: Cursor) -> None:
+        """A request has ended. This takes no lock, since the garbage collector may call it."""
+        if not cursor.finished:
+            cursor.finished = True
+            if self.chats is not None or not cursor.store:
+                self._finished.append(cursor)
+
+    def reclaim(self) -> None:
+        """Take the engine back from a guest, if it is lent."""
+        if self.guest is not None:
+            engine = self.executor.engine
+            if (guest := self.guest()) is not None and guest.waiting is None and engine.end(0):
+                guest.waiting = engine.save_sequence(0)
+            engine.clear()
+            self.guest = None
+
+    def discard_private(self, cursor: Cursor) -> None:
+        """Remove what a request with `store=False` has decoded."""
+        path = cursor.tip.path() if cursor.tip else []
+        top = next((span for span in path if span.private and not span.removed), None)
+        if top is not None and self._is_current(top):
+            self.executor.discard(top)
+
+    def start_afresh(self) -> None:
+        """Forget all that every tier holds."""
+        old = self.executor
+        for branch in old.held.branches.values():
+            branch.owner = None
+        if self.guest is None:
+            old.engine.clear()
+        ram = RamTier(old.held.pool, old.ram.budget, old.ram.policy)
+        ram.evictions = old.ram.evictions
+        self.pins.lapse()
+        self.chats = self.chats and RecentChats()
+        self.executor = Executor(old.engine, ram)
+        old.tree.free()
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed = True
+            self.executor.tree.free()
+
+    def _retire(self, cursor: Cursor) -> None:
+        if not cursor.finished:
+            return
+        if not cursor.store:
+            self.discard_private(cursor)
+        elif self.chats is not None and self._is_current(cursor.tip):
+            self.chats.remember(cursor)
+
+    def _is_current(self, span: Span | None) -> bool:
+        """Whether `span` is of this tree, and not of one from before `start_afresh`."""
+        path = span.path() if span else []
+        return bool(path) and path[0].parent is self.executor.tree.roots.get(path[0].namespace)
+
+    def _recover(self) -> None:
+        self.executor.unlock()
+        try:
+            audit_records(self.executor.held, self.pins.tips())
+        except ConsistencyError as error:  # an interrupt arrived in the middle of bookkeeping
+            log.warning("emptying the cache: %s", error)
+            self.start_afresh()
+        recovery.repair(self.executor, engine_failed=self._engine_failed)
+        self._engine_failed = False

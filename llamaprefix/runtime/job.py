@@ -1,0 +1,29 @@
+"""One call of `eval`: a list of tokens to make resident, and how far that has got."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.context import Logits
+from llamaprefix.report import Report
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    tokens: Tokens  # all of them, from position 0
+    limit: int  # the most that may be reused; logits can come only from what is decoded
+    position: int = 0  # how many the request has had evaluated
+    is_prompt: bool = False  # it starts a request, and gets a report and checkpoints
+    is_request: bool = True  # it is no warm-up: it wants logits, counts, and may shift
+    reuse: bool = True
+    stable: int = 0  # where the next turn of its chat will part from it, if that is known
+    on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
+    on_progress: Callable[[int, int], object] | None = None
+
+    logits: Logits | None = None  # of the last token
+    report: Report | None = None
+    decode_seconds: float = 0.0
+    admissions: int = 0
+    stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to keep; True if spare

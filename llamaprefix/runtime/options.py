@@ -1,0 +1,29 @@
+"""What `with_cache` sets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamaprefix.config import require_flag
+from llamaprefix.errors import ConfigError
+from llamaprefix.report import Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    namespace: str = ""
+    reuse: bool = True
+    store: bool = True
+    on_report: Callable[[Report], object] | None = None
+    on_progress: Callable[[int, int], object] | None = None
+    is_root: bool = True  # these are the instance's own, which sees every namespace
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.namespace, str):
+            raise ConfigError(f"namespace must be a string, not {self.namespace!r}")
+        require_flag("reuse", self.reuse)
+        require_flag("store", self.store)
+        for name in ("on_report", "on_progress"):
+            if (callback := getattr(self, name)) is not None and not callable(callback):
+                raise ConfigError(f"{name} must be callable or None, not {callback!r}")

@@ -1,0 +1,85 @@
+"""Keeping pinned prefixes: in RAM if they fit there, else in a branch of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamaprefix.core.branch import Branch
+from llamaprefix.core.span import Span
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.errors import PinError
+from llamaprefix.runtime.executor import Executor
+
+
+@dataclass(eq=False)
+class Hold:
+    """One pinned prefix, however many pins it has."""
+
+    namespace: str
+    tokens: Tokens
+    count: int = 0
+    tip: Span | None = None
+    branch: Branch | None = None
+
+    def is_kept(self, executor: Executor) -> bool:
+        """A fault, or lending the engine, can lose a pinned prefix. It is then decoded again."""
+        if self.tip is None or self.tip.removed:
+            return False
+        if self.branch is not None:
+            return executor.held.branches.get(self.branch.seq) is self.branch
+        return self.tip.checkpoint is not None or not executor.memory.needs_checkpoints
+
+    def keep(self, executor: Executor, branch: Branch) -> None:
+        """Hold on to what `branch` ends with."""
+        self.let_go(executor)
+        self.tip = branch.tip
+        executor.tree.add_refs(branch.tip, 1)
+        if (
+            branch.length * executor.held.token_bytes <= executor.ram.budget
+            and executor.save_blocks(branch, 0, branch.length, shared=True)
+            and executor.checkpoint(branch)
+        ):
+            return
+        pinned = sum(other.pinned for other in executor.held.branches.values())
+        if pinned + 1 >= executor.held.pool.branches:
+            self.let_go(executor)
+            raise PinError(
+                f"no room to pin {branch.length} more tokens: they don't fit the RAM budget of "
+                f"{executor.ram.budget} bytes beside the other pins, and the engine has no "
+                "sequence to spare; release a pin or raise ram"
+            )
+        self.branch, branch.pinned, branch.owner = branch, True, None
+
+    def let_go(self, executor: Executor) -> None:
+        if self.branch is not None:
+            self.branch.pinned = False
+        if self.tip is not None:
+            executor.tree.add_refs(self.tip, -1)
+        self.tip = self.branch = None
+
+
+class Pins:
+    def __init__(self) -> None:
+        self._holds: dict[tuple[str, bytes], Hold] = {}
+
+    def hold(self, namespace: str, tokens: Tokens) -> Hold:
+        return self._holds.setdefault((namespace, tokens.tobytes()), Hold(namespace, tokens))
+
+    def tips(self) -> list[Span]:
+        return [hold.tip for hold in self._holds.values() if hold.tip is not None]
+
+    def lost(self, executor: Executor) -> list[Hold]:
+        return [hold for hold in self._holds.values() if hold.count and not hold.is_kept(executor)]
+
+    def lapse(self) -> None:
+        """The tree that the holds pointed into is gone."""
+        for hold in self._holds.values():
+            hold.tip = hold.branch = None
+
+    def release(self, executor: Executor, which: Callable[[Hold], bool]) -> None:
+        for key, hold in list(self._holds.items()):
+            if which(hold):
+                hold.let_go(executor)
+                hold.count = 0
+                del self._holds[key]

@@ -1,0 +1,71 @@
+"""Getting back to what is certain, after an exception or after other code used the context."""
+
+from __future__ import annotations
+
+from llamaprefix.core.branch import Branch
+from llamaprefix.runtime.executor import Decoding, Executor
+
+
+def repair(executor: Executor, *, engine_failed: bool) -> None:
+    """Settle the sequences that an interrupted operation was touching. Safe to repeat."""
+    held, engine = executor.held, executor.engine
+    engine.reset_scratch()
+    if executor.decoding is not None:
+        _settle_decode(executor, executor.decoding, engine_failed)
+        executor.decoding = None
+    if held.table.shift_pending:  # the keys are not rotated yet, so they can't be saved
+        executor.unsure |= {seq for seq, branch in held.branches.items() if branch.tip.approximate}
+    for seq in executor.unsure:
+        engine.remove(seq)
+        if seq in held.branches:
+            held.close(held.branches[seq])
+    executor.unsure.clear()
+    held.table.shift_pending = False
+
+
+def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) -> None:
+    held, branch = executor.held, decoding.branch
+    if engine_failed and not executor.memory.rewinds:
+        # An aborted decode spoils every recurrent state. The attention cells are still good.
+        for other in list(held.branches.values()):
+            _abandon(executor, other)
+    elif held.branches.get(branch.seq) is branch:
+        end = executor.engine.end(branch.seq)
+        if end == branch.length and not engine_failed:
+            return
+        finished = branch.length == decoding.start and end == branch.length + len(decoding.tokens)
+        if finished and not engine_failed:
+            held.decode(branch, decoding.cursor, decoding.tokens)
+        elif executor.memory.needs_checkpoints:
+            _abandon(executor, branch)
+        else:
+            executor.engine.cut(branch.seq, branch.length)
+
+
+def _abandon(executor: Executor, branch: Branch) -> None:
+    """Keep the way to the branch's checkpoints, but not its window or recurrent state."""
+    executor.save_blocks(branch, 0, branch.length)
+    executor.drop(branch)
+
+
+def was_tampered_with(executor: Executor) -> bool:
+    """Whether positions show that other code has used the context. Also notes recycled windows."""
+    held, engine = executor.held, executor.engine
+    for seq in range(held.pool.branches):
+        if engine.end(seq) != held.table.length(seq):
+            return True
+    for branch in held.branches.values():
+        branch.lowest = engine.lowest(branch.seq)
+    loses_no_cell = not executor.memory.needs_checkpoints
+    return loses_no_cell and any(branch.lowest > 0 for branch in held.branches.values())
+
+
+def abandon_engine(executor: Executor, spare: int | None = None) -> None:
+    """Trust nothing in the engine, and empty every sequence but `spare`. RAM is kept."""
+    for branch in list(executor.held.branches.values()):
+        executor.held.close(branch)
+    if spare is None:
+        executor.engine.clear()
+    else:
+        for seq in set(range(executor.held.pool.branches)) - {spare}:
+            executor.engine.remove(seq)

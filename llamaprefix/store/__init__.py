@@ -1,0 +1,1 @@
+"""The tiers outside the engine."""

@@ -1,0 +1,84 @@
+"""The RAM tier: saved state hangs on the tree's spans, and this keeps it within the budget."""
+
+from __future__ import annotations
+
+import math
+
+from llamaprefix.core.eviction import (
+    Candidates,
+    Policy,
+    checkpoint_worth,
+    has_spare_checkpoint,
+    is_evictable_leaf,
+    live_children,
+    tail_worth,
+)
+from llamaprefix.core.holdings import Holdings, Pool, touch
+from llamaprefix.core.span import Span
+from llamaprefix.core.turns import Visit
+
+
+class RamTier:
+    def __init__(self, pool: Pool, budget: int, policy: Policy) -> None:
+        self.budget = budget
+        self.policy = policy
+        self.evictions = 0
+        self._leaves = Candidates(policy.rank, is_evictable_leaf)
+        self._spares = Candidates(checkpoint_worth, has_spare_checkpoint)
+        self.held = Holdings(pool, on_leaf=self._leaves.offer)
+
+    def make_room(self, nbytes: int, span: Span) -> bool:
+        """Free `nbytes` for `span`, but not at the cost of anything that outranks it."""
+        if nbytes > self.budget:
+            return False
+        rank = math.inf if span.refs else self.policy.rank(span)
+        while self.held.tree.saved_bytes + nbytes > self.budget:
+            if not self._evict_one(rank):
+                return False
+        return True
+
+    def enforce_budget(self) -> None:
+        """Splitting a saved span adds bookkeeping, which can tip a full tier over."""
+        tree = self.held.tree
+        while tree.saved_bytes > self.budget:
+            if not self._evict_one(math.inf):
+                saved = (span for span in tree.spans() if span.block)
+                tree.drop_block(min(saved, key=lambda s: (s.refs, not s.seqs, -s.end)))
+
+    def note_visit(self, parting: Span, outgrown: int, visit: Visit) -> None:
+        """A request has matched the path to `parting`, and needs no checkpoint up to `outgrown`."""
+        for span in parting.ancestry():
+            touch(span, visit)
+            if span.end <= outgrown:
+                self.mark_spare(span)
+        for tail in parting.children.values():
+            if tail.used == visit.previous:
+                self.mark_dead(tail)
+
+    def mark_spare(self, span: Span) -> None:
+        if span.checkpoint is not None:
+            span.checkpoint.spare = True
+            self._spares.offer(span)
+
+    def mark_dead(self, tail: Span) -> None:
+        for span in tail.subtree():
+            span.dead = True
+            self._leaves.offer(span)
+
+    def _evict_one(self, rank: float) -> bool:
+        """Evict the coldest leaf, or a spare checkpoint if that saves less work for its bytes."""
+        leaf, spare = self._leaves.lowest(), self._spares.lowest()
+        if leaf is not None and self.policy.rank(leaf) > rank:
+            leaf = None
+        if spare is not None and (
+            checkpoint_worth(spare) < tail_worth(leaf)
+            if leaf is not None
+            else live_children(spare) < 2 or rank == math.inf
+        ):
+            self.held.tree.set_checkpoint(spare, None)
+        elif leaf is not None:
+            self.held.tree.remove(leaf)
+        else:
+            return False
+        self.evictions += 1
+        return True

@@ -1,0 +1,25 @@
+"""Writing a GGUF file once, so that no process ever sees half of it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import platformdirs
+
+
+def cached_gguf(name: str, architecture: str, fill: Callable[[gguf.GGUFWriter], None]) -> Path:
+    path = platformdirs.user_cache_path("llamaprefix", ensure_exists=True) / f"{name}.gguf"
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            writer = gguf.GGUFWriter(draft, architecture)
+            fill(writer)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+            writer.close()
+            draft.replace(path)
+    return path

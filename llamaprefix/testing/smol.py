@@ -1,0 +1,87 @@
+"""SmolLM2-135M-Instruct (Hugging Face, Apache-2.0) as a Q8_0 GGUF, converted without torch."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaprefix.testing.files import cached_gguf
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def smollm2() -> Path:
+    """The path of a real chat model of 145 MB. The first call downloads 270 MB."""
+    return cached_gguf("smollm2-135m-instruct-q8_0", "llama", _convert)
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(REPOSITORY, name))
+
+
+def _json(name: str) -> Any:
+    return json.loads(_download(name).read_bytes())
+
+
+def _convert(out: gguf.GGUFWriter) -> None:
+    config = _json("config.json")
+    out.add_context_length(config["max_position_embeddings"])
+    out.add_embedding_length(config["hidden_size"])
+    out.add_block_count(config["num_hidden_layers"])
+    out.add_feed_forward_length(config["intermediate_size"])
+    out.add_head_count(config["num_attention_heads"])
+    out.add_head_count_kv(config["num_key_value_heads"])
+    out.add_rope_freq_base(float(config["rope_theta"]))
+    out.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    _add_tokenizer(out, config)
+    _add_weights(out, config)
+
+
+def _add_tokenizer(out: gguf.GGUFWriter, config: Any) -> None:
+    tokenizer = _json("tokenizer.json")
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    control = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
+    kinds = gguf.TokenType
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    out.add_token_types(
+        [kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocabulary))]
+    )
+    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    out.add_bos_token_id(config["bos_token_id"])
+    out.add_eos_token_id(config["eos_token_id"])
+    out.add_add_bos_token(False)
+    out.add_chat_template(_json("tokenizer_config.json")["chat_template"])
+
+
+def _add_weights(out: gguf.GGUFWriter, config: Any) -> None:
+    import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that the weights are stored in)
+    from safetensors.numpy import load_file
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    q8 = gguf.GGMLQuantizationType.Q8_0
+    for name, tensor in load_file(_download("model.safetensors")).items():
+        weight = tensor.astype(np.float32)
+        if "q_proj" in name:
+            weight = _pair_rope_halves(weight, config["num_attention_heads"])
+        elif "k_proj" in name:
+            weight = _pair_rope_halves(weight, config["num_key_value_heads"])
+        target = names.get_name(name, try_suffixes=(".weight",))
+        assert target is not None
+        if weight.ndim == 2:
+            out.add_tensor(target, gguf.quantize(weight, q8), raw_dtype=q8)
+        else:
+            out.add_tensor(target, weight)
+
+
+def _pair_rope_halves(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """Transformers rotates the two halves of a head; llama.cpp rotates neighbouring pairs."""
+    return weight.reshape(heads, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)

@@ -1,0 +1,36 @@
+import logging
+
+import pytest
+
+from llamaprefix import Llama
+from llamaprefix.testing import tiny_model
+from tests.support import QUIET
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "flash"])
+def flash(request):
+    return request.param
+
+
+@pytest.fixture
+def load():
+    """Makes tiny `Llama`s, and closes them after the test."""
+    loaded = []
+
+    def load(kind="dense", cache=None, template=None, **settings):
+        path = tiny_model(kind, **({"chat_template": template} if template else {}))
+        loaded.append(Llama(path, prefix_cache=cache, **{"n_ctx": 1024, **QUIET, **settings}))
+        return loaded[-1]
+
+    yield load
+    for llm in loaded:
+        llm.close()
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_recovery(request, caplog):
+    """The cache logs when it has to heal itself. Only a test marked `heals` may cause that."""
+    yield
+    if not request.node.get_closest_marker("heals"):
+        records = [r for r in caplog.get_records("call") if r.name == "llamaprefix"]
+        assert not [r.getMessage() for r in records if r.levelno >= logging.WARNING]

@@ -1,0 +1,251 @@
+"""Requests, streams, edits, pins, evictions and faults in any order never give a wrong answer."""
+
+import contextlib
+import os
+
+import llama_cpp
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from llamaprefix import ConsistencyError, EngineError, Llama, PinError
+from llamaprefix.engine.context import Engine
+from llamaprefix.testing import tiny_model
+from tests.support import MODELS, QUIET, TOLERANCE, Recorder, fault, text, wrapped
+
+N_CTX = 512
+SETTINGS = settings(
+    max_examples=int(os.environ.get("LLAMAPREFIX_EXAMPLES", "12")),
+    stateful_step_count=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+numbers = st.integers(0, 10**6)
+edits = st.tuples(
+    st.integers(0, 3),  # which chat
+    st.sampled_from(["grow", "grow", "grow", "repeat", "edit", "shorten", "cut", "branch", "new"]),
+    numbers,
+)
+handles = st.sampled_from([{}, {}, {}, {"namespace": "b"}, {"store": False}, {"reuse": False}])
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, kind, cache=None, tolerance=TOLERANCE, **settings):
+        super().__init__()
+        self.path, self.cache, self.settings = tiny_model(kind), cache or {}, settings
+        self.tolerance = tolerance
+        self.chats = [text(0, 90) + text(n, 30) for n in range(1, 5)]
+        self.streams, self.pins, self.llm = [], [], None
+
+    @initialize(
+        ram=st.sampled_from(["1GiB", 0, 150_000, 600_000]),
+        pool=st.sampled_from([None, 1024]),
+        n_batch=st.sampled_from([512, 48]),
+    )
+    def load(self, ram, pool, n_batch):
+        cache = {"ram": ram, "pool_tokens": pool, **self.cache}
+        self.llm = Llama(
+            self.path, n_ctx=N_CTX, n_batch=n_batch, prefix_cache=cache, **QUIET, **self.settings
+        )
+
+    def teardown(self):
+        if self.llm is not None:
+            self.llm.close()
+
+    def prompt(self, edit):
+        index, how, n = edit
+        old, new = self.chats[index], text(n, 1 + n % 120)
+        cut = 1 + n % len(old)
+        self.chats[index] = {
+            "grow": old + new,
+            "repeat": old,
+            "edit": old[:cut] + new,
+            "shorten": old[:cut],
+            "cut": old[: cut // 4] + old[cut // 2 :] + new[:9],
+            "branch": self.chats[n % 4] + new,
+            "new": new,
+        }[how][: N_CTX - 12]
+        return list(self.chats[index])
+
+    def start(self, edit, options):
+        """A generator of checked tokens."""
+        recorder, reports = Recorder(), []
+        llm = self.llm.with_cache(on_report=reports.append, **options)
+        prompt = self.prompt(edit)
+        tokens = llm.generate(prompt, temp=0, **recorder.arguments)
+        for _, token in zip(range(10), tokens, strict=False):
+            if not reports[0].approximate:
+                recorder.assert_cold(self.llm, self.tolerance)
+            assert self.cache.get("shift") or not reports[0].approximate
+            if self.chats[edit[0]] == recorder.tokens:
+                self.chats[edit[0]] = [*recorder.tokens, token]
+            yield token
+
+    def advance(self, stream, steps):
+        try:
+            for _ in range(steps):
+                next(stream, None)
+        except PinError:
+            assert self.pins
+
+    @rule(edit=edits, options=handles, steps=st.integers(1, 4))
+    def request(self, edit, options, steps):
+        self.advance(self.start(edit, options), steps)
+
+    @rule(edit=edits, options=handles)
+    def open_stream(self, edit, options):
+        self.streams.append(self.start(edit, options))
+        self.advance(self.streams[-1], 1)
+
+    @precondition(lambda self: self.streams)
+    @rule(rounds=st.integers(1, 3))
+    def advance_streams_in_turn(self, rounds):
+        for stream in self.streams[-5:] * rounds:
+            self.advance(stream, 1)
+
+    @precondition(lambda self: self.streams)
+    @rule(n=numbers)
+    def close_stream(self, n):
+        self.streams.pop(n % len(self.streams)).close()
+
+    @rule(edit=edits, options=handles, nth=st.integers(0, 90), after=st.booleans())
+    def interrupted_request(self, edit, options, nth, after):
+        with contextlib.suppress(KeyboardInterrupt), fault(nth, after=after) as hit:
+            self.advance(self.start(edit, options), 3)
+            assert not hit, "the interrupt was swallowed"
+
+    @rule(edit=edits, code=st.sampled_from([1, 2]))
+    def failed_decode(self, edit, code):
+        def decode(real, ctx, batch):
+            return code if code == 1 else real(ctx, batch) or code
+
+        with wrapped("llama_decode", decode), contextlib.suppress(EngineError):
+            self.advance(self.start(edit, {}), 1)
+
+    @rule(
+        edit=edits, call=st.sampled_from(["set_data", "set_data_ext", "get_data", "get_data_ext"])
+    )
+    def failed_copy(self, edit, call):
+        def truncated(real, ctx, data, size, *rest):
+            return real(ctx, data, size - 5, *rest)
+
+        self.request((0, "repeat", 0), {}, 1)  # takes the engine back from any loaded state
+        with wrapped(f"llama_state_seq_{call}", truncated):
+            self.advance(self.start(edit, {}), 2)
+
+    @rule(edit=edits)
+    def warm(self, edit):
+        with contextlib.suppress(PinError):
+            prompt = self.prompt(edit)
+            self.llm.prefix_cache.warm(prompt)
+            assert self.llm.prefix_cache.warm(prompt).cached_tokens == len(prompt)
+
+    @rule(index=st.integers(0, 3), length=st.integers(1, 150))
+    def pin(self, index, length):
+        prefix = self.chats[index][:length]
+        with contextlib.suppress(PinError):
+            self.pins.append((prefix, self.llm.prefix_cache.pin(prefix)))
+
+    @precondition(lambda self: self.pins)
+    @rule(n=numbers)
+    def release(self, n):
+        self.pins.pop(n % len(self.pins))[1].release()
+
+    @rule(index=st.integers(0, 3), n=numbers)
+    def forget(self, index, n):
+        prefix = self.chats[index][: 1 + n % 200]
+        self.llm.prefix_cache.forget(prefix)
+        assert self.llm.prefix_cache.lookup([*prefix, 1]).cached_tokens < len(prefix) or (
+            self.cache.get("shift")
+        )
+
+    @rule(edit=edits)
+    def look_up(self, edit):
+        prompt, before = self.prompt(edit), self.llm.prefix_cache.cells()
+        with contextlib.suppress(PinError):
+            assert self.llm.prefix_cache.lookup(prompt).cached_tokens < len(prompt)
+        assert self.llm.prefix_cache.cells() == before
+
+    @rule(edit=edits)
+    def save_and_load(self, edit):
+        llm, recorder = self.llm.with_cache(), Recorder()
+        with contextlib.suppress(PinError):
+            llm.eval(self.prompt(edit))
+            llm.load_state(llm.save_state())
+            llm.eval([65])
+            llm.sample(temp=0, **recorder.arguments)
+            recorder.assert_cold(llm, self.tolerance)
+
+    @invariant()
+    def records_agree(self):
+        self.llm.prefix_cache.check()
+
+
+def run(kind, **options):
+    run_state_machine_as_test(lambda: Traffic(kind, **options), settings=SETTINGS)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", MODELS)
+def test_any_traffic_equals_cold(kind, flash):
+    run(kind, flash_attn=flash)
+
+
+@pytest.mark.heals
+def test_any_traffic_equals_cold_with_a_small_window_cache(flash):
+    run("swa", flash_attn=flash, swa_full=False, n_ubatch=16)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", ["dense", "swa", "hybrid"])
+def test_any_traffic_equals_cold_with_quantised_state(kind):
+    q8 = llama_cpp.GGML_TYPE_Q8_0
+    run(kind, flash_attn=True, type_k=q8, type_v=q8)
+
+
+@pytest.mark.heals
+def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
+    run("dense", cache={"shift": True}, flash_attn=flash)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("kind", "method", "broken", "noticed_as"),
+    [
+        (
+            "dense",
+            "restore_block",
+            lambda real: lambda e, seq, blob, stop: real(e, seq, blob, stop - 1),
+            ConsistencyError,
+        ),
+        (
+            "hybrid",
+            "save_checkpoint",
+            lambda real: lambda e, seq, room: _wipe(real(e, seq, room)),
+            AssertionError,
+        ),
+    ],
+    ids=["a cell short", "a wiped checkpoint"],
+)
+def test_the_machine_notices_a_broken_executor(monkeypatch, kind, method, broken, noticed_as):
+    monkeypatch.setattr(Engine, method, broken(getattr(Engine, method)))
+    with pytest.raises((noticed_as, EngineError)):
+        run(kind)
+
+
+def _wipe(blob):
+    if blob is not None:
+        blob[-4000:] = 0
+    return blob

@@ -1,0 +1,205 @@
+"""The oracle, a cold stock `Llama`, and instruments on the real engine calls."""
+
+import contextlib
+import functools
+import random
+
+import llama_cpp
+import numpy as np
+from llama_cpp import llama_cpp as api
+from llama_cpp.llama import Llama as Stock
+
+from llamaprefix.testing import KINDS, tiny_model
+
+TOLERANCE = 0.01
+QUIET = {"verbose": False, "n_threads": 1, "n_threads_batch": 1}
+MODELS = (*KINDS, "qwen3", "lfm2", "qwen35")
+CHECKPOINTED = ("swa", "recurrent", "hybrid", "lfm2", "qwen35")
+EOS = 258
+ENGINE_CALLS = (
+    "llama_decode",
+    "llama_get_logits_ith",
+    "llama_memory_clear",
+    "llama_memory_seq_add",
+    "llama_memory_seq_cp",
+    "llama_memory_seq_pos_max",
+    "llama_memory_seq_pos_min",
+    "llama_memory_seq_rm",
+    "llama_state_seq_get_data",
+    "llama_state_seq_get_data_ext",
+    "llama_state_seq_get_size_ext",
+    "llama_state_seq_set_data",
+    "llama_state_seq_set_data_ext",
+)
+_REAL = {name: getattr(api, name) for name in ENGINE_CALLS}
+_SHAPES_LOGITS = ("lora_path", "lora_scale", "type_k", "type_v")
+
+
+def text(seed, length):
+    """Printable tokens. Two seeds below 90 differ in their first token."""
+    rng = random.Random(seed)
+    return [33 + seed % 90, *(rng.randrange(33, 127) for _ in range(length - 1))]
+
+
+def words(seed, length):
+    return bytes(text(seed, length)).decode()
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def system(content):
+    return {"role": "system", "content": content}
+
+
+@contextlib.contextmanager
+def wrapped(name, wrapper):
+    """Route a C function through `wrapper(real, *args)`."""
+    real = getattr(api, name)
+    setattr(api, name, functools.partial(wrapper, real))
+    try:
+        yield
+    finally:
+        setattr(api, name, real)
+
+
+class Meter:
+    """Counts the tokens decoded and the states copied, at the engine calls."""
+
+    def __enter__(self):
+        self.decoded = self.copies = 0
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(wrapped("llama_decode", self._decode))
+        for name in ENGINE_CALLS:
+            if "_data" in name:
+                self._stack.enter_context(wrapped(name, self._copy))
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+
+    def _decode(self, real, ctx, batch):
+        self.decoded += batch.n_tokens
+        return real(ctx, batch)
+
+    def _copy(self, real, *args):
+        self.copies += 1
+        return real(*args)
+
+
+@contextlib.contextmanager
+def fault(nth, *, after=False, error=KeyboardInterrupt, calls=ENGINE_CALLS):
+    """Raise before or after the nth engine call. Yields a list that names the call if it came."""
+    hit, count = [], iter(range(10**9))
+
+    def wrapper(name, real, *args):
+        if next(count) != nth:
+            return real(*args)
+        hit.append(name)
+        if after:
+            real(*args)
+        raise error
+
+    with contextlib.ExitStack() as stack:
+        for name in calls:
+            stack.enter_context(wrapped(name, functools.partial(wrapper, name)))
+        yield hit
+
+
+@functools.cache
+def _oracle(path, settings):
+    return Stock(path, n_ctx=2048, logits_all=True, **QUIET, **dict(settings))
+
+
+def cold(llm, tokens):
+    """The logits after each of `tokens`, from stock `Llama` with nothing in its memory."""
+    state = llm.__getstate__()
+    settings = {name: state[name] for name in ("flash_attn", *_SHAPES_LOGITS)}
+    stock = _oracle(llm.model_path, tuple(settings.items()))
+    instruments = {name: getattr(api, name) for name in ENGINE_CALLS}
+    vars(api).update(_REAL)
+    try:
+        stock.reset()
+        stock._ctx.kv_cache_clear()
+        stock.eval(list(tokens))
+    finally:
+        vars(api).update(instruments)
+    return stock.scores[: len(tokens)].copy()
+
+
+def stock(kind="dense", **settings):
+    return Stock(str(tiny_model(kind)), **{"n_ctx": 1024, **QUIET, **settings})
+
+
+class Recorder:
+    """A logits processor that keeps what each token was sampled from, and forbids an early end."""
+
+    def __init__(self):
+        self.tokens, self.rows = [], {}
+
+    def __call__(self, tokens, logits):
+        self.tokens = tokens.tolist()
+        self.rows[len(tokens) - 1] = logits.copy()
+        logits[EOS] = -np.inf
+        return logits
+
+    @property
+    def arguments(self):
+        return {"logits_processor": llama_cpp.LogitsProcessorList([self])}
+
+    def error(self, llm):
+        expected = cold(llm, self.tokens)
+        return max(np.abs(row - expected[index]).max() for index, row in self.rows.items())
+
+    def assert_cold(self, llm, tolerance=TOLERANCE):
+        assert self.error(llm) <= tolerance
+
+
+class Answer:
+    """One request. `decoded` is how many of its prompt's tokens the engine decoded."""
+
+    def __init__(self, llm, prompt, max_tokens=4, **arguments):
+        reports = []
+        self.recorder = Recorder()
+        arguments = {"temperature": 0, **self.recorder.arguments, **arguments}
+        watched = llm.with_cache(on_report=reports.append)
+        is_chat = isinstance(prompt[0], dict)
+        create = watched.create_chat_completion if is_chat else watched.create_completion
+        with Meter() as meter:
+            self.reply = create(prompt, max_tokens=max_tokens, **arguments)
+        (self.report,) = reports
+        choice, usage = self.reply["choices"][0], self.reply["usage"]
+        self.text = choice["message"]["content"] if is_chat else choice["text"]
+        self.message = {"role": "assistant", "content": self.text}
+        self.prompt_tokens = usage["prompt_tokens"]
+        self.tokens = self.recorder.tokens[: self.prompt_tokens] + list(self.text.encode())
+        self.decoded = meter.decoded - (len(self.recorder.rows) - 1)
+        self.copies = meter.copies
+        self.cached = usage["prompt_tokens_details"]["cached_tokens"]
+
+
+def ask(llm, prompt, max_tokens=4, **arguments):
+    """Make a request, and check it against cold and its report against the engine's count."""
+    answer = Answer(llm, prompt, max_tokens, **arguments)
+    answer.recorder.assert_cold(llm)
+    assert not answer.report.approximate
+    assert answer.cached == answer.report.cached_tokens == answer.prompt_tokens - answer.decoded
+    llm.prefix_cache.check()
+    return answer
+
+
+class Chat:
+    def __init__(self, llm, seed, rules=None):
+        self.llm, self.seed = llm, seed
+        self.messages = [system(rules)] if rules else []
+        self.last = None
+
+    def turn(self, length=20, request=ask, **arguments):
+        """Ask a new question. `new` is what the prompt adds to the last prompt and its reply."""
+        known = len(self.last.tokens) - 1 if self.last else 0  # the last token was never decoded
+        self.messages.append(user(words(self.seed + 90 * len(self.messages), length)))
+        self.last = request(self.llm, list(self.messages), **arguments)
+        self.last.new = self.last.prompt_tokens - known
+        self.messages.append(self.last.message)
+        return self.last
