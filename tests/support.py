@@ -116,6 +116,8 @@ def cold(llm, tokens):
     """The logits after each of `tokens`, from stock `Llama` with nothing in its memory."""
     state = llm.__getstate__()
     settings = {name: state[name] for name in ("flash_attn", *_SHAPES_LOGITS)}
+    if state["prefix_cache"] and state["prefix_cache"].deterministic:
+        settings["n_ubatch"] = 1
     stock = _oracle(llm.model_path, tuple(settings.items()))
     instruments = {name: getattr(api, name) for name in ENGINE_CALLS}
     vars(api).update(_REAL)
@@ -153,7 +155,8 @@ class Recorder:
         return max(np.abs(row - expected[index]).max() for index, row in self.rows.items())
 
     def assert_cold(self, llm, tolerance=TOLERANCE):
-        assert self.error(llm) <= tolerance
+        error = self.error(llm)
+        assert error <= tolerance, f"the logits differ from cold by {error}"
 
 
 class Answer:

@@ -90,10 +90,14 @@ class CellTable:
         self.append(seq, tokens)
 
     def close_gap(self, seq: int, start: int, gap: int) -> None:
-        """Remove [start, start + gap) and move the rest, which must be unshared, down."""
-        assert not self.is_shared(seq, start + gap)
-        self._release(seq, start, start + gap)
-        self._position[self._cells_of[seq][start:]] -= gap
+        """Remove [start, start + gap) and move the rest down, or a copy of it if it is shared."""
+        if self.is_shared(seq, start + gap):
+            rest = self.tokens(seq)[start + gap :]
+            self.cut(seq, start)
+            self.append(seq, rest)
+        else:
+            self._release(seq, start, start + gap)
+            self._position[self._cells_of[seq][start:]] -= gap
         self.shift_pending = True
 
     def is_sound(self) -> bool:

@@ -65,7 +65,10 @@ def is_evictable_leaf(span: Span) -> bool:
 
 
 def has_spare_checkpoint(span: Span) -> bool:
-    return span.checkpoint is not None and span.checkpoint.spare and not span.refs
+    """A pin or a running plan needs only the checkpoint at its own end."""
+    if span.checkpoint is None or not span.checkpoint.spare:
+        return False
+    return not span.refs or span.refs == sum(child.refs for child in span.children.values())
 
 
 def live_children(span: Span) -> int:

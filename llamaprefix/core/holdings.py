@@ -31,9 +31,9 @@ class Pool:
 
 
 class Holdings:
-    def __init__(self, pool: Pool, on_leaf: Callable[[Span], None] = lambda span: None) -> None:
+    def __init__(self, pool: Pool, on_idle: Callable[[Span], None] = lambda span: None) -> None:
         self.pool = pool
-        self.tree = Tree(on_leaf)
+        self.tree = Tree(on_idle)
         self.table = CellTable(pool.cells * (1 if pool.memory.has_cells else pool.branches))
         self.branches: dict[int, Branch] = {}
         self.steps = 0

@@ -47,6 +47,7 @@ class RecentChats:
         tip, length = cursor.tip, cursor.prompt_length - _UNSTABLE
         if tip is not None and not tip.removed and _ANCHOR <= length <= tip.end:
             anchor = tip.path_tokens()[length - _ANCHOR : length]
+            tip.sealed = True
             self._prompts.appendleft(_Prompt(tip, length, anchor.tobytes()))
 
     def purge(self) -> None:

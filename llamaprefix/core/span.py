@@ -69,6 +69,7 @@ class Span:
     checkpoint: Checkpoint | None = None
     refs: int = 0  # pins and running plans whose path passes through here
     removed: bool = False
+    sealed: bool = False  # a remembered chat ends here, so it is never merged away
 
     private: bool = False  # lives only as long as the request that decoded it
     approximate: bool = False  # shifted, or decoded on top of shifted state

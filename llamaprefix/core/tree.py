@@ -25,12 +25,12 @@ class Match:
 
 
 class Tree:
-    def __init__(self, on_leaf: Callable[[Span], None] = lambda span: None) -> None:
-        """`on_leaf` hears of each span that may have become free to evict."""
+    def __init__(self, on_idle: Callable[[Span], None] = lambda span: None) -> None:
+        """`on_idle` hears of each span that may have become free to evict."""
         self.roots: dict[str, Span] = {}
         self.saved_bytes = 0
         self.span_count = 0
-        self._on_leaf = on_leaf
+        self._on_idle = on_idle
         self._last_key = 0
 
     def root(self, namespace: str) -> Span:
@@ -92,8 +92,8 @@ class Tree:
         """Keep the path to `tip` from eviction, or with a negative count let it go."""
         for span in tip.ancestry():
             span.refs += count
-            if not span.children:
-                self._on_leaf(span)
+            if span is tip or not span.children:
+                self._on_idle(span)
 
     def set_block(self, span: Span, block: Block | None) -> None:
         if (old := span.block) is not None:
@@ -137,6 +137,7 @@ class Tree:
             or span.key < 0
             or len(parent.children) > 1
             or parent.checkpoint is not None
+            or parent.sealed
             or parent.block is not span.block
             or (parent.seqs, parent.refs, parent.used) != (span.seqs, span.refs, span.used)
             or span.end - parent.start > BLOCK_TOKENS
@@ -162,6 +163,7 @@ class Tree:
         assert span.parent is not None and span.start < position < span.end
         head, tail = np.split(span.tokens, [position - span.start])
         upper = replace(span, tokens=head.copy(), end=position, block=None, checkpoint=None)
+        upper.sealed = False
         self.set_block(upper, span.block)
         span.parent.children[span.key] = upper
         span.parent, span.key, span.tokens, span.start = upper, int(tail[0]), tail.copy(), position
@@ -185,4 +187,4 @@ class Tree:
         elif span.block is None:
             self.remove(span)
         elif not span.children:
-            self._on_leaf(span)
+            self._on_idle(span)

@@ -25,7 +25,7 @@ from llamaprefix.dropin.request import Bequest, Request
 from llamaprefix.engine import determinism, settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import EmptyPromptError
+from llamaprefix.errors import EmptyPromptError, PromptError
 from llamaprefix.report import Report
 from llamaprefix.runtime.cache import PrefixCache
 from llamaprefix.runtime.options import Options
@@ -36,6 +36,7 @@ _INHERIT: Any = object()
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
 _STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
+_TOO_LONG = " exceed context window of "
 _SHAPES_PROMPT = ("functions", "function_call", "tools", "tool_choice")
 
 
@@ -76,7 +77,7 @@ class Llama(RequestAttributes):
 
         settings.check_sizes(kwargs)
         if config.deterministic:
-            kwargs |= determinism.arguments(os.fspath(model_path), kwargs)
+            kwargs |= determinism.arguments(kwargs)
         n_ctx = kwargs.get("n_ctx", _STOCK_N_CTX)
         self._tune = functools.partial(settings.share_one_pool, n_ctx=n_ctx, config=config)
         super().__init__(os.fspath(model_path), **kwargs)
@@ -166,8 +167,14 @@ class Llama(RequestAttributes):
         request.seed = request.report = None
         request.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
         chunks = super()._create_completion(prompt, **kwargs)
-        for chunk in frames.drive(chunks, request, Phase.COMPLETION, owner=chat is None):
-            yield _with_cached_tokens(chunk, request)
+        try:
+            for chunk in frames.drive(chunks, request, Phase.COMPLETION, owner=chat is None):
+                yield _with_cached_tokens(chunk, request)
+        except ValueError as error:
+            size, found, _ = str(error).partition(_TOO_LONG)  # stock names the size of the pool
+            if found:
+                raise PromptError(f"{size}{found}{self._n_ctx}") from None
+            raise
 
     @_replaces(StockLlama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:

@@ -12,6 +12,7 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.attributes import Loaded
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.engine.context import Engine
+from llamaprefix.engine.determinism import limit_batches
 from llamaprefix.engine.settings import padded
 from llamaprefix.errors import ConfigError
 from llamaprefix.runtime.guard import Guard
@@ -36,6 +37,9 @@ def make_backend(
         if not params.embeddings:
             log.warning("this model's memory is of a kind that is not cached; it runs as stock")
         return None
+
+    if config.deterministic:
+        limit_batches(engine)
 
     def text(tokens: Tokens) -> str:
         return model.detokenize(tokens.tolist(), special=True).decode(errors="replace")

@@ -89,6 +89,7 @@ class Guard:
         top = next((span for span in path if span.private and not span.removed), None)
         if top is not None and self._is_current(top):
             self.executor.discard(top)
+            self.executor.ram.enforce_budget()
 
     def start_afresh(self) -> None:
         """Forget all that every tier holds."""
@@ -131,3 +132,4 @@ class Guard:
             self.start_afresh()
         recovery.repair(self.executor, engine_failed=self._engine_failed)
         self._engine_failed = False
+        self.executor.ram.enforce_budget()

@@ -25,7 +25,7 @@ class RamTier:
         self.evictions = 0
         self._leaves = Candidates(policy.rank, is_evictable_leaf)
         self._spares = Candidates(checkpoint_worth, has_spare_checkpoint)
-        self.held = Holdings(pool, on_leaf=self._leaves.offer)
+        self.held = Holdings(pool, on_idle=self._offer)
 
     def make_room(self, nbytes: int, span: Span) -> bool:
         """Free `nbytes` for `span`, but not at the cost of anything that outranks it."""
@@ -64,6 +64,10 @@ class RamTier:
         for span in tail.subtree():
             span.dead = True
             self._leaves.offer(span)
+
+    def _offer(self, span: Span) -> None:
+        self._leaves.offer(span)
+        self._spares.offer(span)
 
     def _evict_one(self, rank: float) -> bool:
         """Evict the coldest leaf, or a spare checkpoint if that saves less work for its bytes."""
