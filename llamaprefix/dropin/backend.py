@@ -14,6 +14,7 @@ from llamaprefix.dropin.request import Bequest, Request, Scores
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import PromptError, StateError
+from llamaprefix.report import Reason, Report
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lending import Lender
 from llamaprefix.runtime.options import Options
@@ -165,6 +166,13 @@ class Backend:
             self.scheduler.evaluate(request.cursor, job)
         else:
             self.lender.evaluate(request.guest, job)
+            if request.opens_generation and request.bequest is Bequest.LOADED:
+                job.report = Report(
+                    prompt_tokens=stop,
+                    matched_tokens=start,
+                    engine_tokens=start,
+                    reason=Reason.EXTENDED,
+                )
         request.n_tokens = request.evaluated = stop
         request.logits, request.requires_eval = job.logits, False
         if job.report is not None:

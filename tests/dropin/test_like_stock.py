@@ -194,7 +194,7 @@ def test_the_low_level_loop_behaves_as_stock(load, kind):
             log.append(llm.sample(temp=0))
             llm.eval(log[-1:])
         tokens = llm.generate([10, 11], temp=0, reset=False)
-        log += [next(tokens), tokens.send([65, 66]), next(tokens), llm.n_tokens]
+        log += [next(tokens), next(tokens), llm.n_tokens]
         llm.eval([67])  # beside the open generator
         log += [llm.sample(temp=0), list(llm.eval_tokens)]
         llm.reset()
@@ -214,6 +214,14 @@ def test_setting_n_tokens_back_rewinds(load, kind):
     llm.sample(**recorder.arguments)
     assert sorted(recorder.rows) == [19, 21]
     recorder.assert_cold(llm)
+
+
+def test_a_generator_takes_tokens_that_are_sent_to_it(load):
+    def story(llm):
+        tokens = llm.generate(text(1, 50), temp=0)
+        return [next(tokens), tokens.send([65, 66]), next(tokens), llm.eval_tokens]
+
+    assert story(load(logits_all=True)) == story(stock(logits_all=True))
 
 
 def test_the_instance_shows_its_latest_request(load):

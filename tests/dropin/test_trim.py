@@ -32,7 +32,8 @@ def test_with_trim_it_carries_on_and_most_turns_are_exact_hits(load, kind):
         assert dropped == tuple(range(1, len(dropped) + 1))
         assert chat.messages[len(dropped) + 1]["role"] == "user"
         for index, message in enumerate(chat.messages):
-            assert (message["content"] in prompt) == (index not in dropped)
+            if message["role"] != "assistant":  # replies can repeat
+                assert (message["content"] in prompt) == (index not in dropped)
         hits += answer.decoded == answer.new
     assert "messages were dropped" in str(answer.report)
     assert hits >= 35

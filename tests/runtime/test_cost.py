@@ -1,12 +1,10 @@
 """What the cache may cost. Work is counted here; time is the benchmark's business."""
 
-import gc
 import tracemalloc
 
 import pytest
 
-from llamaprefix.core.span import BLOCK_TOKENS
-from tests.support import MODELS, Chat, Meter, Recorder, ask, stock, text, words
+from tests.support import MODELS, Chat, Meter, Recorder, ask, stock, text, words, wrapped
 
 
 def test_a_chat_that_only_grows_copies_no_state(load, flash):
@@ -67,21 +65,26 @@ def test_streams_that_must_swap_at_every_token_decode_nothing_twice(load, kind):
 
 @pytest.mark.parametrize("kind", ["dense", "recurrent"])
 def test_the_budget_holds_counting_everything(load, kind):
-    budget = 400_000
+    budget, fixed = 1_500_000, 400_000  # `fixed` is a request's own lists, and Python's free lists
     llm = load(kind, {"ram": budget}, n_ctx=2048)
-    llm(text(0, 1500), max_tokens=2)  # grows what is allocated once
+    llm(text(0, 2000), max_tokens=2)  # grows what is allocated once
     llm.prefix_cache.clear()
-    gc.collect()
-    tracemalloc.start()
-    try:
-        for seed in range(500):
-            llm(text(seed, 1500 if seed == 250 else 5 + seed % 60), max_tokens=2)
-            assert llm.prefix_cache.stats().memory_bytes <= budget
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < budget + BLOCK_TOKENS * 1024  # a request's own lists, but no block too many
-    assert llm.prefix_cache.stats().memory_bytes > budget / 2
+    tree = llm._loaded.backend.guard.executor.tree
+
+    def save(real, ctx, data, size, *rest):
+        assert tree.saved_bytes + size <= budget, "room is made before allocating"
+        return real(ctx, data, size, *rest)
+
+    with wrapped("llama_state_seq_get_data", save), wrapped("llama_state_seq_get_data_ext", save):
+        tracemalloc.start()
+        try:
+            for seed in range(500):
+                llm(text(seed, 2000 if seed == 250 else 1 + seed % 20), max_tokens=2)
+                assert llm.prefix_cache.stats().memory_bytes <= budget
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert budget / 2 < peak < budget + fixed
     llm.prefix_cache.check()
 
 

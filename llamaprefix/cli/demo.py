@@ -1,0 +1,111 @@
+"""`llamaprefix demo`: several users chat in turn, on stock `Llama` and on ours."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+import llama_cpp
+import typer
+from llama_cpp.llama import Llama as StockLlama
+from rich.progress import track
+from rich.table import Table
+
+from llamaprefix.cli.output import failing_as, notes, out, printable
+from llamaprefix.dropin.llama import Llama
+from llamaprefix.testing import smollm2, tiny_model
+from llamaprefix.testing.prose import prose
+
+_USERS, _TURNS, _NOTES_TOKENS, _REPLY_TOKENS = 4, 3, 700, 16
+_QUESTIONS = ("What do my notes cover?", "What happened on Monday?", "What should I do next?")
+
+
+@dataclass(frozen=True)
+class _Turn:
+    decoded: int  # prompt tokens, by llama.cpp's own counters
+    seconds: float  # to the first token
+
+
+def demo(
+    model: Annotated[
+        Path | None,
+        typer.Argument(
+            exists=True, dir_okay=False, help="A GGUF file. Without one, SmolLM2 is fetched."
+        ),
+    ] = None,
+    tiny: Annotated[
+        bool, typer.Option("--tiny", help="Use a tiny random model, which needs no network.")
+    ] = False,
+) -> None:
+    """Let four users chat in turn, on stock Llama and on llamaprefix."""
+    if model is not None and tiny:
+        raise typer.BadParameter("give a MODEL or --tiny, not both")
+    if model is None and not tiny:
+        notes.print("Getting SmolLM2-135M-Instruct (a download of 270 MB the first time)")
+        with failing_as("can't fetch SmolLM2 (--tiny needs no network)"):
+            model = smollm2()
+    model = model or tiny_model()
+
+    results = []
+    for name, cls in (("stock Llama", StockLlama), ("llamaprefix", Llama)):
+        with failing_as(f"can't chat with {printable(model)}"):
+            llm = cls(str(model), n_ctx=2048, verbose=False)
+            with closing(llm):
+                results.append(list(track(_chat(llm), name, _USERS * _TURNS, console=notes)))
+    _show(printable(model.name), *results)
+
+
+def _chat(llm: StockLlama) -> Iterator[_Turn]:
+    def count(text: str) -> int:
+        return len(llm.tokenize(text.encode(), add_bos=False))
+
+    chats: list[list[Any]] = [[] for _ in range(_USERS)]
+    for question in _QUESTIONS[:_TURNS]:
+        for user, messages in enumerate(chats):
+            opening = "" if messages else prose(user, _NOTES_TOKENS, count) + "\n"
+            messages.append({"role": "user", "content": opening + question})
+            turn, reply = _ask(llm, messages)
+            messages.append({"role": "assistant", "content": reply})
+            yield turn
+
+
+def _ask(llm: StockLlama, messages: list[Any]) -> tuple[_Turn, str]:
+    llama_cpp.llama_perf_context_reset(llm.ctx)
+    started = time.perf_counter()
+    chunks: Any = llm.create_chat_completion(
+        messages, max_tokens=_REPLY_TOKENS, temperature=0, stream=True
+    )
+    next(chunks)  # the role, which comes with the first token
+    seconds = time.perf_counter() - started
+    counters = llama_cpp.llama_perf_context(llm.ctx)
+    reply = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+    return _Turn(counters.n_p_eval + counters.n_eval, seconds), reply
+
+
+def _show(name: str, stock: list[_Turn], ours: list[_Turn]) -> None:
+    table = Table("Turn", "User", title=f"{_USERS} users take turns on {name}")
+    for measure in ("Tokens decoded", "First token"):
+        for who in ("stock", "llamaprefix"):
+            table.add_column(f"{measure}\n{who}", justify="right")
+    for index, pair in enumerate(zip(stock, ours, strict=True)):
+        turn, user = divmod(index, _USERS)
+        table.add_row(
+            str(turn + 1),
+            str(user + 1),
+            *(f"{each.decoded:,}" for each in pair),
+            *(f"{each.seconds * 1000:,.0f} ms" for each in pair),
+            end_section=user == _USERS - 1,
+        )
+    out.print(table)
+    waits = [median(turn.seconds for turn in turns[_USERS:]) for turns in (stock, ours)]
+    decoded = [sum(turn.decoded for turn in turns[_USERS:]) for turns in (stock, ours)]
+    out.print(
+        f"Returning users: {decoded[1]:,} tokens decoded instead of {decoded[0]:,}, "
+        f"and the first token {waits[0] / waits[1]:.1f}x as fast.",
+        soft_wrap=True,
+    )

@@ -1,0 +1,66 @@
+"""`llamaprefix inspect`: what the cache can do for one model, and at what cost."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+from rich.table import Table
+
+from llamaprefix.cli.output import failing_as, out, printable
+from llamaprefix.config import parse_size
+from llamaprefix.core.memory import SlidingWindow
+from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, block_bytes
+from llamaprefix.dropin.llama import Llama
+from llamaprefix.engine.costs import measure_costs
+from llamaprefix.runtime.executor import Executor
+
+_CHECKPOINT_EVERY = 1024
+_REUSED = {
+    "dense": "any prefix, to the token",
+    "swa": "up to a checkpoint, or to the token while the engine still has that window",
+    "recurrent": "up to a checkpoint, or the end of a chat that is in the engine",
+    "hybrid": "up to a checkpoint, or the end of a chat that is in the engine",
+}
+
+
+def inspect(
+    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    ram: Annotated[str, typer.Option(help="The budget to count tokens for.")] = "2GiB",
+) -> None:
+    """Show a model's kind of memory, what is reused, and what a RAM budget holds."""
+    with failing_as(f"can't inspect {printable(model)}"):
+        budget = parse_size("--ram", ram)
+        llm = Llama(model, n_ctx=256, verbose=False)
+    with closing(llm):
+        facts = {"Architecture": printable(llm.metadata.get("general.architecture"))}
+        if (backend := llm._loaded.backend) is None:
+            facts["Reused"] = "only what stock reuses: this kind of memory is not cached"
+        else:
+            facts |= backend.guard.run(lambda executor: _facts(executor, budget, ram))
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    for name, value in facts.items():
+        table.add_row(name, value)
+    out.print(table)
+
+
+def _facts(executor: Executor, budget: int, ram: str) -> dict[str, str]:
+    memory = executor.memory
+    costs = measure_costs(executor.engine, memory)
+    block = block_bytes(costs.token_bytes * BLOCK_TOKENS, BLOCK_TOKENS) + SPAN_BYTES
+    tokens = int(budget / (block / BLOCK_TOKENS + costs.checkpoint_bytes / _CHECKPOINT_EVERY))
+    window = memory.window if isinstance(memory, SlidingWindow) else 0
+    checkpoints = memory.needs_checkpoints
+    return {
+        "Memory": memory.name + (f", with a window of {window:,} tokens" if window else ""),
+        "Reused": _REUSED[memory.name],
+        "Per token": f"{decimal(costs.token_bytes)} with F16 keys and values",
+        "Per checkpoint": decimal(costs.checkpoint_bytes) if checkpoints else "none are needed",
+        "Shift": "yes, unless keys are quantised" if executor.held.pool.can_shift else "no",
+        f"{ram.strip()} holds": f"{tokens:,} tokens"
+        + (f", with a checkpoint every {_CHECKPOINT_EVERY:,}" if checkpoints else ""),
+    }
