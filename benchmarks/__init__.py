@@ -1,0 +1,1 @@
+"""Speed and memory targets, as ratios against peers in one run. Start it with scripts/bench."""

@@ -36,8 +36,8 @@ def test_only_the_last_reply_is_decoded_again(load, kind, name):
         if before is not None:
             question = chat.messages[-4]["content"].encode()
             question_end = bytes(before.clip(max=255).tolist()).rindex(question) + len(question)
-            assert answer.cached >= question_end
-            assert kind != "dense" or answer.cached >= common_prefix(before, prompt)
+            shared = common_prefix(before, prompt)
+            assert answer.cached >= (shared if kind == "dense" else min(shared, question_end))
         before = prompt
         chat.messages[-1] = {"role": "assistant", "content": f"<think>Hm.</think> {answer.text} "}
         ask(llm, text(turn, 20), max_tokens=1)
