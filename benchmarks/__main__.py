@@ -40,7 +40,7 @@ def _run(part: Part, model: Path | None) -> Iterable[bool]:
             Part.SIDE: ("Side requests", workloads.side_requests),
             Part.NO_REUSE: ("No reuse", workloads.no_reuse),
         }[part]
-        requests = list(workload(workloads.Script(model)))  # type: ignore[operator]
+        requests = list(workload(workloads.Script(model)))
         return speed.against_peers(title, model, requests, reuse=part is not Part.NO_REUSE)
     return ()
 

@@ -13,6 +13,7 @@ from typing import Any
 import llama_cpp
 import numpy as np
 from llama_cpp import llama_cpp as api
+from llama_cpp.llama_cache import LlamaRAMCache
 from numpy.typing import NDArray
 
 import llamaprefix
@@ -36,7 +37,7 @@ class Contestant:
         settings = {"n_ctx": 2048, "n_threads": threads, "verbose": False} | settings
         self.llm = (llamaprefix.Llama if name == OURS else llama_cpp.Llama)(str(model), **settings)
         if name == RAM_CACHE:
-            self.llm.set_cache(llama_cpp.LlamaRAMCache(_BUDGET))
+            self.llm.set_cache(LlamaRAMCache(_BUDGET))
         self._states: list[llama_cpp.LlamaState] | None = [] if name == FLOOR else None
 
     def serve(self, request: Request, source: int = -1) -> Result:
@@ -51,7 +52,8 @@ class Contestant:
         return result
 
     def _time(self, request: Request) -> Result:
-        decoded, sampled = [], []
+        decoded: list[int] = []
+        sampled: list[float] = []
         decode = api.llama_decode
 
         def count(ctx: Any, batch: Any) -> Any:

@@ -56,7 +56,7 @@ def cost_of_shift(model: Path) -> None:
 def _predict(llm: llama_cpp.Llama, request: Request) -> NDArray[np.float32]:
     """The log-probabilities before each token of the scripted reply."""
     rows = []
-    llm.reset()
+    llm.reset()  # type: ignore[no-untyped-call]
     for tokens in (request.prompt, *([token] for token in request.reply[:-1])):
         llm.eval(tokens)
         logits = llama_cpp.llama_get_logits_ith(llm.ctx, -1)

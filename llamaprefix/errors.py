@@ -18,7 +18,7 @@ class EmptyPromptError(PromptError, AssertionError):
 
 
 class SamplingError(LlamaPrefixError, ValueError):
-    """A grammar is invalid, or leaves no token to choose."""
+    """A grammar or a logit bias is invalid, or no token is left to choose."""
 
 
 class StateError(LlamaPrefixError, ValueError, RuntimeError):

@@ -37,7 +37,7 @@ def inspect(
         llm = Llama(model, n_ctx=256, verbose=False)
     with closing(llm):
         facts = {"Architecture": printable(llm.metadata.get("general.architecture"))}
-        if (backend := llm._loaded.backend) is None:
+        if (backend := llm._prefix_loaded.backend) is None:
             facts["Reused"] = "only what stock reuses: this kind of memory is not cached"
         else:
             facts |= backend.guard.run(lambda executor: _facts(executor, budget, ram))

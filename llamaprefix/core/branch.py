@@ -21,6 +21,9 @@ class Cursor:
     tip: Span | None = None  # the end of what it last decoded
     finished: bool = False
 
+    def is_approximate(self) -> bool:
+        return self.tip is not None and self.tip.approximate
+
     def resident(self) -> Branch | None:
         """Its branch, unless that was moved out or taken over."""
         return self.branch if self.branch and self.branch.owner is self else None

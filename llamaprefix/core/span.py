@@ -70,6 +70,7 @@ class Span:
     refs: int = 0  # pins and running plans whose path passes through here
     removed: bool = False
     sealed: bool = False  # a remembered chat ends here, so it is never merged away
+    warmed: bool = False  # the same for a warmed prefix, which is an entry in its own right
 
     private: bool = False  # lives only as long as the request that decoded it
     approximate: bool = False  # shifted, or decoded on top of shifted state

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,6 +15,8 @@ import numpy as np
 
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Block, Checkpoint, Span
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
+
+_ASIDE_KEYS = itertools.count(-1, -1)  # never reused: an open stream may outlive its tree
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,6 @@ class Tree:
         self.saved_bytes = 0
         self.span_count = 0
         self._on_idle = on_idle
-        self._last_key = 0
 
     def root(self, namespace: str) -> Span:
         if namespace not in self.roots:
@@ -66,7 +68,7 @@ class Tree:
     def extend(self, tip: Span, tokens: Tokens, seq: int, *, aside: bool = False) -> Span:
         """Record that `seq`, which ends at `tip`, now holds `tokens` too. Returns its new tip."""
         while len(tokens):
-            key = self._new_key() if aside else int(tokens[0])
+            key = next(_ASIDE_KEYS) if aside else int(tokens[0])
             if (child := tip.children.get(key)) is None:
                 child = self._add(tip, key, tokens[:BLOCK_TOKENS].copy())
             else:
@@ -138,6 +140,7 @@ class Tree:
             or len(parent.children) > 1
             or parent.checkpoint is not None
             or parent.sealed
+            or parent.warmed
             or parent.block is not span.block
             or (parent.seqs, parent.refs, parent.used) != (span.seqs, span.refs, span.used)
             or span.end - parent.start > BLOCK_TOKENS
@@ -147,10 +150,6 @@ class Tree:
         span.parent, span.key, span.start = parent.parent, parent.key, parent.start
         parent.parent.children[parent.key] = span
         self._retire(parent)
-
-    def _new_key(self) -> int:
-        self._last_key -= 1
-        return self._last_key
 
     def _add(self, parent: Span, key: int, tokens: Tokens) -> Span:
         span = Span(parent.namespace, parent, key, tokens, parent.end, parent.end + len(tokens))
@@ -163,7 +162,7 @@ class Tree:
         assert span.parent is not None and span.start < position < span.end
         head, tail = np.split(span.tokens, [position - span.start])
         upper = replace(span, tokens=head.copy(), end=position, block=None, checkpoint=None)
-        upper.sealed = False
+        upper.sealed = upper.warmed = False
         self.set_block(upper, span.block)
         span.parent.children[span.key] = upper
         span.parent, span.key, span.tokens, span.start = upper, int(tail[0]), tail.copy(), position

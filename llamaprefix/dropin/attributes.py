@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -31,18 +32,18 @@ class Loaded:
 
 def _of_request(name: str) -> Any:
     def read(llm: RequestAttributes) -> Any:
-        return getattr(llm._frames.current(), name)
+        return getattr(llm._prefix_frames.current(), name)
 
     def write(llm: RequestAttributes, value: Any) -> None:
-        setattr(llm._frames.to_change(), name, value)
+        setattr(llm._prefix_frames.to_change(), name, value)
 
     return property(read, write)
 
 
 class RequestAttributes(StockLlama):
-    _loaded: Loaded
-    _frames: Frames
-    _tune: Callable[[Any, Any], None] | None = None  # set until the context is made
+    _prefix_loaded: Loaded
+    _prefix_frames: Frames
+    _prefix_tune: Callable[[Any, Any], None] | None = None  # set until the context is made
 
     input_ids = _of_request("input_ids")
     n_tokens = _of_request("n_tokens")
@@ -51,40 +52,54 @@ class RequestAttributes(StockLlama):
 
     @property
     def scores(self) -> Logits:
-        request = self._frames.current()
-        if self._loaded.backend is not None:
-            self._loaded.backend.fill_scores(request, 0, request.n_tokens)
+        request = self._prefix_frames.current()
+        if self._prefix_loaded.backend is not None:
+            self._prefix_loaded.backend.fill_scores(request, 0, request.n_tokens)
+        request.scores.handed_out = True
         return request.scores.array
 
     @scores.setter
     def scores(self, array: Logits) -> None:
-        self._frames.to_change().scores = Scores(array)
+        self._prefix_frames.to_change().scores = Scores(array)
 
     @property
     def _scores(self) -> Logits:
         """Upstream's completion code reads only rows that it asked for, so it needs no filling."""
-        request = self._frames.within(Phase.COMPLETION, Phase.GENERATE)
+        request = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
         return (request.scores.array if request else self.scores)[: self.n_tokens]
 
     @property
     def _seed(self) -> int:
-        request = self._frames.within(Phase.COMPLETION, Phase.GENERATE)
-        return self._loaded.seed if request is None or request.seed is None else request.seed
+        request = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
+        return self._prefix_loaded.seed if request is None or request.seed is None else request.seed
 
     @_seed.setter
     def _seed(self, seed: int) -> None:
-        self._loaded.seed = seed
-        if (request := self._frames.within(Phase.COMPLETION)) is not None:
+        self._prefix_loaded.seed = seed
+        if (request := self._prefix_frames.within(Phase.COMPLETION)) is not None:
             request.seed = seed
+
+    @property
+    def cache(self) -> Any:
+        """Stock's own cache, which `set_cache` sets. It would know nothing of namespaces."""
+        return self._stock_cache
+
+    @cache.setter
+    def cache(self, cache: Any) -> None:
+        if cache is None or self._prefix_loaded.backend is None:
+            self._stock_cache = cache
+        else:
+            message = "set_cache does nothing: llamaprefix.Llama has its own cache (prefix_cache=)"
+            warnings.warn(message, stacklevel=3)
 
     @property
     def draft_model(self) -> Any:
         """A rejected draft can't be taken out of a recurrent state, so none is made there."""
-        backend = self._loaded.backend
+        backend = self._prefix_loaded.backend
         if (
             backend is not None
             and not backend.memory.rewinds
-            and self._frames.within(Phase.GENERATE)
+            and self._prefix_frames.within(Phase.GENERATE)
         ):
             return None
         return self._draft_model
@@ -95,31 +110,35 @@ class RequestAttributes(StockLlama):
 
     @property
     def _model(self) -> LlamaModel:
-        if self._loaded.model is None or self._loaded.lifetime.freed:
+        if self._prefix_loaded.model is None or self._prefix_loaded.lifetime.freed:
             raise ClosedError
-        return self._loaded.model
+        return self._prefix_loaded.model
 
     @_model.setter
     def _model(self, model: LlamaModel) -> None:
-        self._loaded.model = model
+        self._prefix_loaded.model = model
 
     @property
     def _ctx(self) -> Any:
-        loaded = self._loaded
+        loaded = self._prefix_loaded
         if loaded.context is None or loaded.lifetime.freed:
             raise ClosedError
-        return RequestContext(loaded.context, self._frames) if loaded.backend else loaded.context
+        return (
+            RequestContext(loaded.context, self._prefix_frames)
+            if loaded.backend
+            else loaded.context
+        )
 
     @_ctx.setter
     def _ctx(self, context: LlamaContext) -> None:
-        self._loaded.context = context
+        self._prefix_loaded.context = context
 
     @property
     def context_params(self) -> Any:
         """Stock has no argument for sequences, so they are set as it makes the context."""
-        loaded = self._loaded
-        if self._tune is not None and loaded.model is not None and loaded.context is None:
-            self._tune(self._context_params, loaded.model.model)
+        loaded = self._prefix_loaded
+        if self._prefix_tune is not None and loaded.model is not None and loaded.context is None:
+            self._prefix_tune(self._context_params, loaded.model.model)
         return self._context_params
 
     @context_params.setter

@@ -9,7 +9,6 @@ import numpy as np
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.branch import Cursor
 from llamaprefix.core.tokens import Tokens, common_prefix
-from llamaprefix.core.turns import UNSTABLE_TOKENS
 from llamaprefix.dropin.request import Bequest, Request, Scores
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
@@ -33,23 +32,21 @@ class Backend:
         self.n_ctx = scheduler.n_ctx
         self.n_vocab = scheduler.guard.executor.engine.n_vocab
         self._logits_all = logits_all
+        self._decoded_uncached = 0
 
     def new_request(self, options: Options, latest: Request, *, inherit: bool) -> Request:
         """An empty request. With `inherit` it takes over what `latest` has finished with."""
         request = Request(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
         request.cursor = Cursor(options.namespace, options.store)
-        if self._logits_all and not inherit:
-            request.scores = Scores(np.zeros((self.n_ctx, self.n_vocab), np.float32))
+        if not inherit:  # the pages of np.zeros cost nothing until they are written
+            rows = self.n_ctx if self._logits_all else len(latest.scores.array)
+            request.scores = Scores(np.zeros((rows, self.n_vocab), np.float32))
         if inherit:
             request.sampler = latest.sampler
-            if latest.report is not None and latest.report.approximate:
-                request.scores.known[:] = False
             if latest.bequest is not Bequest.NONE:
                 _copy_tokens(latest, request)
                 request.guest, request.bequest = latest.guest, latest.bequest
-                request.least_shared = latest.least_shared
-            elif latest.guest is not None:
-                request.scores.known[:] = False
+                request.epoch = latest.epoch
         return request
 
     def copy_request(self, running: Request) -> Request:
@@ -65,8 +62,6 @@ class Backend:
 
     def reset(self, request: Request) -> None:
         self.guard.finish(request.cursor)
-        if request.guest is not None:
-            request.scores.known[:] = False
         request.cursor = Cursor(request.options.namespace, request.options.store)
         request.n_tokens = request.evaluated = 0
         request.requires_eval = True
@@ -78,10 +73,7 @@ class Backend:
         bequest, request.bequest = request.bequest, Bequest.NONE
         shared = common_prefix(request.tokens, prompt)
         if bequest is Bequest.LOADED:
-            job = Job(tokens=prompt, limit=len(prompt) - 1, is_prompt=True)
-            cached = self.scheduler.preview(request.options.namespace, job).cached_tokens
-            goes_on = shared >= request.least_shared and shared > cached and request.options.reuse
-            request.bequest, request.least_shared = bequest, len(prompt) - UNSTABLE_TOKENS
+            goes_on, request.bequest = self._is_worth_staying(request, prompt, shared), bequest
         else:
             goes_on = bequest is Bequest.NONE or shared == request.n_tokens
         if request.guest is None or not goes_on:
@@ -110,8 +102,8 @@ class Backend:
             self.fill_scores(request, position, position + 1)
             row: Logits = request.scores.array[position]
             return row
+        self.notice_foreign_tokens(request)
         if request.logits is None or request.evaluated != request.n_tokens:
-            self.notice_foreign_tokens(request)
             self._evaluate(request, request.n_tokens - 1, request.n_tokens, announce=False)
         assert request.logits is not None
         return request.logits
@@ -139,16 +131,29 @@ class Backend:
         """Give the request sequence 0 and the engine to itself, from now on."""
         if request.guest is None:
             tokens = request.input_ids[: min(request.n_tokens, request.evaluated)]
-            request.guest = self.lender.admit(request.cursor, tokens)
+            request.guest = self.lender.admit(self.cursor_beside(request), tokens)
         else:
             self.lender.resume(request.guest)
 
     def cursor_beside(self, request: Request) -> Cursor:
-        return Cursor(request.options.namespace, request.options.store, keys=request.cursor.keys)
+        """A cursor that finds only exact state, even if the request's was shifted."""
+        return Cursor(request.options.namespace, request.options.store)
 
     def notice_foreign_tokens(self, request: Request) -> None:
         if request.guest is None and request.n_tokens > request.evaluated:
-            request.guest = self.lender.adopt(request.n_tokens)
+            adopted = self.lender.adopt(request.cursor, request.evaluated, request.n_tokens)
+            (request.guest, request.logits), request.evaluated = adopted, request.n_tokens
+
+    def _is_worth_staying(self, request: Request, prompt: Tokens, shared: int) -> bool:
+        """Loaded state saves a prefill, but nothing on top of it is cached. So stay on it only
+        until as much has been decoded there as moving to the cache would cost."""
+        if request.epoch != self.scheduler.epoch or not request.options.reuse:
+            return False
+        job = Job(tokens=prompt, limit=len(prompt) - 1, is_prompt=True)
+        moving = shared - self.scheduler.preview(request.options.namespace, job).cached_tokens
+        stays = self._decoded_uncached < moving
+        self._decoded_uncached = self._decoded_uncached + len(prompt) - shared if stays else 0
+        return stays
 
     def _evaluate(self, request: Request, start: int, stop: int, *, announce: bool = True) -> None:
         options = request.options
@@ -173,6 +178,8 @@ class Backend:
                     engine_tokens=start,
                     reason=Reason.EXTENDED,
                 )
+        if request.guest is not None or request.cursor.is_approximate():
+            request.scores.epoch = None
         request.n_tokens = request.evaluated = stop
         request.logits, request.requires_eval = job.logits, False
         if job.report is not None:
@@ -184,6 +191,8 @@ class Backend:
         scores, stop = request.scores, len(job.tokens)
         if scores.epoch != self.scheduler.epoch and job.position == 0:
             scores.known[:], scores.epoch = False, self.scheduler.epoch
+        if scores.handed_out:
+            scores.known[job.position :] = False
         scores.align(job.tokens, job.position)
         job.on_rows = scores.write
         if not request.opens_generation or request.echoes:

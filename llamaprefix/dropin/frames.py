@@ -108,21 +108,36 @@ class Frames:
         if previous is not request and not previous.running:
             self.end(previous)
 
+    def unwind(self, request: Request) -> None:
+        """Leave a frame of `request` that an interrupt stranded, by arriving as it was left."""
+        while (frame := self.local.frame) is not None and frame.request is request:
+            frame.__exit__()
+
     def drive(
         self, stream: Iterator[T], request: Request, phase: Phase, *, owner: bool
     ) -> Generator[T, Any, None]:
-        """Advance `stream` inside its frame. Its `owner` ends the request with it."""
-        sent = None
-        try:
-            while True:
+        """`stream`, advanced inside its frame. Its `owner` ends the request with it."""
+
+        def driven() -> Generator[Any, Any, None]:
+            try:
+                sent = yield
+                while True:
+                    if owner:
+                        self.show(request)
+                    with self.enter(request, phase):
+                        try:
+                            item = next(stream) if sent is None else stream.send(sent)  # type: ignore[attr-defined]
+                        except StopIteration:
+                            return
+                    sent = yield item
+            except KeyboardInterrupt:
                 if owner:
-                    self.show(request)
-                with self.enter(request, phase):
-                    try:
-                        item = next(stream) if sent is None else stream.send(sent)  # type: ignore[attr-defined]
-                    except StopIteration:
-                        return
-                sent = yield item
-        finally:
-            if owner:
-                self.end(request)
+                    self.unwind(request)
+                raise
+            finally:
+                if owner:
+                    self.end(request)
+
+        generator = driven()
+        next(generator)  # only a started generator runs its `finally` when it is dropped
+        return generator

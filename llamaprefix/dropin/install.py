@@ -21,7 +21,7 @@ def install(config: ConfigLike = None) -> None:
 
     Call it before importing the framework. It warns of modules that already took the name.
     """
-    InstalledLlama._default_config = as_config(config)
+    InstalledLlama._prefix_default_config = as_config(config)
     llama_cpp.Llama = InstalledLlama  # type: ignore[misc]
     too_late = sorted(
         name

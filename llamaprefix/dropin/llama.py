@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 import inspect
 import os
-import warnings
-import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, Self, TypeVar, cast
 
@@ -22,10 +21,11 @@ from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import make_backend
 from llamaprefix.dropin.prompts import Rendered, Renderer
 from llamaprefix.dropin.request import Bequest, Request
+from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine import determinism, settings
 from llamaprefix.engine.sampling import Chain
-from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import EmptyPromptError, PromptError
+from llamaprefix.engine.validation import as_tokens, check_bias
+from llamaprefix.errors import ConfigError, EmptyPromptError, PromptError
 from llamaprefix.report import Report
 from llamaprefix.runtime.cache import PrefixCache
 from llamaprefix.runtime.options import Options
@@ -46,7 +46,7 @@ def _replaces(stock: F) -> Callable[[Callable[..., Any]], F]:
     def decorate(ours: Callable[..., Any]) -> F:
         @functools.wraps(stock)
         def method(self: Llama, *args: Any, **kwargs: Any) -> Any:
-            return (ours if self._loaded.backend else stock)(self, *args, **kwargs)
+            return (ours if self._prefix_loaded.backend else stock)(self, *args, **kwargs)
 
         return cast(F, method)
 
@@ -60,16 +60,16 @@ class Llama(RequestAttributes):
     `False` for stock behaviour.
     """
 
-    _default_config: CacheConfig | None = CacheConfig()
-    _owner: Llama | None = None  # the instance that this one is a `with_cache` of
+    _prefix_default_config: CacheConfig | None = CacheConfig()
+    _prefix_owner: Llama | None = None  # the instance that this one is a `with_cache` of
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, prefix_cache: ConfigLike = None, **kwargs: Any
     ) -> None:
-        self._loaded = loaded = Loaded()
-        self._frames = Frames(loaded.lifetime, Request(Options()))
-        self._config = config = (
-            self._default_config if prefix_cache is None else as_config(prefix_cache)
+        self._prefix_loaded = loaded = Loaded()
+        self._prefix_frames = Frames(loaded.lifetime, Request(Options()))
+        self._prefix_config = config = (
+            self._prefix_default_config if prefix_cache is None else as_config(prefix_cache)
         )
         if config is None or kwargs.get("vocab_only"):
             super().__init__(os.fspath(model_path), **kwargs)
@@ -79,23 +79,26 @@ class Llama(RequestAttributes):
         if config.deterministic:
             kwargs |= determinism.arguments(kwargs)
         n_ctx = kwargs.get("n_ctx", _STOCK_N_CTX)
-        self._tune = functools.partial(settings.share_one_pool, n_ctx=n_ctx, config=config)
+        self._prefix_tune = functools.partial(settings.share_one_pool, n_ctx=n_ctx, config=config)
         super().__init__(os.fspath(model_path), **kwargs)
         self.context_params.n_ctx = n_ctx or self._model.n_ctx_train()
 
         backend = make_backend(loaded, self.context_params, config, logits_all=self._logits_all)
         if backend is not None:
             self._n_ctx = backend.n_ctx
-            self._frames.latest = backend.new_request(Options(), self._frames.latest, inherit=False)
-            loaded.backend = self._frames.backend = backend
+            self._prefix_frames.latest = backend.new_request(
+                Options(), self._prefix_frames.latest, inherit=False
+            )
+            loaded.backend = self._prefix_frames.backend = backend
+            self.tokenizer_ = kwargs.get("tokenizer") or self.tokenizer()
 
     @property
     def prefix_cache(self) -> PrefixCache | Any:
         """The cache, in this object's namespace. None if the model runs as stock."""
-        backend = self._loaded.backend
+        backend = self._prefix_loaded.backend
         if backend is None:
             return None
-        options = self._frames.latest.options
+        options = self._prefix_frames.latest.options
         return PrefixCache(backend.scheduler, backend.config, options, Renderer(self))
 
     def with_cache(
@@ -116,27 +119,35 @@ class Llama(RequestAttributes):
             "on_progress": on_progress,
         }
         changes = {name: value for name, value in given.items() if value is not _INHERIT}
-        latest, backend = self._frames.latest, self._loaded.backend
+        latest, backend = self._prefix_frames.latest, self._prefix_loaded.backend
         options = replace(latest.options, is_root=False, **changes)
-        with self._loaded.lifetime:
+        if backend is None and (options.namespace or not (options.reuse and options.store)):
+            raise ConfigError(
+                "this Llama runs as stock, so it can't keep namespace, reuse or store"
+            )
+        with self._prefix_loaded.lifetime:
             other = object.__new__(type(self))
-            vars(other).update(vars(self), _owner=self._owner or self)
+            # A method that was patched on the instance is bound to it, and so to its namespace.
+            plain = {
+                k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))
+            }
+            vars(other).update(plain, _prefix_owner=self._prefix_owner or self)
             if backend is not None:
                 request = backend.new_request(options, latest, inherit=False)
-                other._frames = Frames(self._loaded.lifetime, request)
-                other._frames.backend = backend
+                other._prefix_frames = Frames(self._prefix_loaded.lifetime, request)
+                other._prefix_frames.backend = backend
         return other
 
     @_replaces(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
-        frames = self._frames
+        frames = self._prefix_frames
         if frames.within(Phase.HANDLER, Phase.RENDER):  # one handler is calling another
             return super().create_chat_completion(*args, **kwargs)
         call = _CHAT.bind(self, *args, **kwargs)
         renderer = Renderer(self)
         shaping = {name: call.arguments.get(name) for name in _SHAPES_PROMPT}
         messages, dropped = renderer.fit(
-            call.arguments["messages"], shaping, call.arguments.get("max_tokens")
+            list(call.arguments["messages"]), shaping, call.arguments.get("max_tokens")
         )
         call.arguments["messages"] = messages
         needs_checkpoints = frames.backend.memory.needs_checkpoints
@@ -148,20 +159,20 @@ class Llama(RequestAttributes):
             with frames.enter(request, Phase.HANDLER):
                 reply = StockLlama.create_chat_completion(*call.args, **call.kwargs)
         except BaseException:
+            frames.unwind(request)
             frames.end(request)
             raise
         if isinstance(reply, Iterator):
-            stream = frames.drive(reply, request, Phase.HANDLER, owner=True)
-            weakref.finalize(stream, frames.end, request)  # in case it is never started
-            return stream
+            return frames.drive(reply, request, Phase.HANDLER, owner=True)
         frames.end(request)
         return _with_cached_tokens(reply, request)
 
     @_replaces(StockLlama._create_completion)
     def _create_completion(self, prompt: str | list[int], **kwargs: Any) -> Iterator[Any]:
-        frames = self._frames
+        frames = self._prefix_frames
         if frames.within(Phase.RENDER):
             raise Rendered(prompt)
+        check_bias(kwargs.get("logit_bias") or (), self._n_vocab)
         chat = frames.within(Phase.HANDLER)
         request = chat or frames.begin()
         request.seed = request.report = None
@@ -178,7 +189,7 @@ class Llama(RequestAttributes):
 
     @_replaces(StockLlama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
-        frames, backend = self._frames, self._frames.backend
+        frames, backend = self._prefix_frames, self._prefix_frames.backend
         if frames.within(Phase.RENDER):
             raise NeedsContext
         call = _GENERATE.bind(self, *args, **kwargs)
@@ -188,9 +199,7 @@ class Llama(RequestAttributes):
         if not len(prompt) and (reset or not self.n_tokens):
             raise EmptyPromptError("the prompt is empty, and there is no token to go on from")
 
-        request = outer or (frames.begin(running=False) if reset else frames.to_change())
-        if reset:
-            backend.open_generation(request, prompt)
+        request = outer or (frames.begin() if reset else frames.to_change())
         request.running = request.opens_generation = True
         if outer is None:
             request.seed, request.echoes = None, False
@@ -201,13 +210,16 @@ class Llama(RequestAttributes):
                 ids, backend.logits(request, len(ids) - request.n_tokens - 1)
             )
         tokens = StockLlama.generate(*call.args, **call.kwargs)
-        yield from frames.drive(tokens, request, Phase.GENERATE, owner=outer is None)
+        with closing(frames.drive(tokens, request, Phase.GENERATE, owner=outer is None)) as driven:
+            if reset:
+                backend.open_generation(request, prompt)
+            yield from driven
 
     @_replaces(StockLlama.reset)
     def reset(self) -> None:
-        frames = self._frames
+        frames = self._prefix_frames
         frame = frames.local.frame
-        with self._loaded.lifetime:
+        with self._prefix_loaded.lifetime:
             request = frame.request if frame else frames.begin(running=False)
             if frames.within(Phase.GENERATE) and request.guest and request.bequest is Bequest.NONE:
                 request.n_tokens = 0  # its prompt has images, and must stay out of the cache
@@ -216,7 +228,7 @@ class Llama(RequestAttributes):
 
     @_replaces(StockLlama.eval)
     def eval(self, tokens: Sequence[int]) -> None:
-        frames = self._frames
+        frames = self._prefix_frames
         if frames.within(Phase.RENDER):
             raise NeedsContext
         by_hand = frames.local.frame is None
@@ -228,7 +240,7 @@ class Llama(RequestAttributes):
 
     @_replaces(StockLlama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> int:
-        frames = self._frames
+        frames = self._prefix_frames
         if frames.within(Phase.GENERATE):
             return cast(int, super().sample(*args, **kwargs))
         with frames.enter(frames.to_change(), Phase.CALL) as frame:
@@ -253,7 +265,7 @@ class Llama(RequestAttributes):
         texts = [input] if isinstance(input, str) else input
         if "" in texts and not self.tokenize(b""):
             raise EmptyPromptError("an empty text has no token to embed")
-        frames = self._frames
+        frames = self._prefix_frames
         request = frames.begin()
         try:
             with frames.enter(request, Phase.HANDLER):
@@ -271,41 +283,27 @@ class Llama(RequestAttributes):
     def load_state(self, state: LlamaState) -> None:
         states.load(self, state)
 
-    @_replaces(StockLlama.set_cache)
-    def set_cache(self, cache: object) -> None:
-        if cache is not None:
-            message = "set_cache does nothing: llamaprefix.Llama has its own cache (prefix_cache=)"
-            warnings.warn(message, stacklevel=3)
-
-    @_replaces(StockLlama.tokenize)
-    def tokenize(self, *args: Any, **kwargs: Any) -> list[int]:
-        with self._loaded.lifetime:
-            return super().tokenize(*args, **kwargs)
-
-    @_replaces(StockLlama.detokenize)
-    def detokenize(self, tokens: list[int], *args: Any, **kwargs: Any) -> bytes:
-        if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self._n_vocab:
-            as_tokens(tokens, self._n_vocab)  # raises
-        with self._loaded.lifetime:
-            return super().detokenize(tokens, *args, **kwargs)
+    @_replaces(StockLlama.tokenizer)
+    def tokenizer(self) -> CheckedTokenizer:
+        return CheckedTokenizer(self, self._prefix_loaded.lifetime)
 
     def close(self) -> None:
         """Free the model, once running calls have stopped. On a `with_cache`, free nothing."""
         if not hasattr(self, "_stack"):  # the constructor refused its arguments
             return
-        backend = self._loaded.backend
-        if self._owner is None:
+        backend = self._prefix_loaded.backend
+        if self._prefix_owner is None:
             if backend is not None:
                 backend.guard.close()
-            self._loaded.lifetime.close(self._stack.close)
-        elif backend is not None and not self._frames.latest.running:
-            self._frames.end(self._frames.latest)
+            self._prefix_loaded.lifetime.close(self._stack.close)
+        elif backend is not None and not self._prefix_frames.latest.running:
+            self._prefix_frames.end(self._prefix_frames.latest)
 
     def __getstate__(self) -> dict[str, Any]:
-        options = self._frames.latest.options
+        options = self._prefix_frames.latest.options
         return {
             **super().__getstate__(),  # type: ignore[no-untyped-call]
-            "prefix_cache": self._config or False,
+            "prefix_cache": self._prefix_config or False,
             "with_cache": {
                 name: getattr(options, name) for name in ("namespace", "reuse", "store")
             },
@@ -314,8 +312,10 @@ class Llama(RequestAttributes):
     def __setstate__(self, state: dict[str, Any]) -> None:
         options = Options(**state.pop("with_cache"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (backend := self._loaded.backend) is not None:
-            self._frames.latest = backend.new_request(options, self._frames.latest, inherit=True)
+        if (backend := self._prefix_loaded.backend) is not None:
+            self._prefix_frames.latest = backend.new_request(
+                options, self._prefix_frames.latest, inherit=True
+            )
 
 
 def _with_cached_tokens(reply: Any, request: Request) -> Any:

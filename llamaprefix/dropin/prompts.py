@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any
@@ -35,7 +36,7 @@ class Rendered(BaseException):
 class Renderer:
     def __init__(self, llm: RequestAttributes) -> None:
         self._llm = llm
-        self._backend = llm._frames.backend
+        self._backend = llm._prefix_frames.backend
 
     def request(self, prompt: Prompt, tools: Tools) -> tuple[Tokens, tuple[int, ...]]:
         dropped: tuple[int, ...] = ()
@@ -61,7 +62,7 @@ class Renderer:
             return 0  # the user's own handler may have side effects, so it runs only once
         try:
             return len(self._shared(messages, arguments, ([], [_USER], [_REPLY, _USER])))
-        except _REFUSALS:
+        except Exception:  # only a checkpoint is lost; the request's own errors come later
             return 0
 
     def fit(
@@ -89,11 +90,12 @@ class Renderer:
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> Tokens:
         """Run the chat handler as far as its first completion."""
-        frames = self._llm._frames
+        copies = copy.deepcopy({"messages": list(messages), **arguments})  # some handlers edit them
+        frames = self._llm._prefix_frames
         request = self._backend.new_request(frames.latest.options, frames.latest, inherit=False)
         try:
             with frames.enter(request, Phase.RENDER), contextlib.suppress(NeedsContext):
-                StockLlama.create_chat_completion(self._llm, messages, **arguments)  # type: ignore[arg-type]
+                StockLlama.create_chat_completion(self._llm, **copies)
         except Rendered as rendered:
             return self._tokens(rendered.prompt)
         raise PromptError("this chat handler evaluates its own prompt, so the cache never sees one")
@@ -115,7 +117,7 @@ class Renderer:
         """Text gets the special tokens that stock's `create_completion` puts round it."""
         if isinstance(prompt, str):
             llm, model = self._llm, self._llm._model
-            with llm._loaded.lifetime:
+            with llm._prefix_loaded.lifetime:
                 first, separator = model.token_cls(), model.token_sep()
                 ids = [first] if model.add_bos_token() and first != -1 else []
                 ids += llm.tokenize(prompt.encode(), add_bos=False, special=True) if prompt else []

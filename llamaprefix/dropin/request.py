@@ -23,7 +23,8 @@ class Scores:
     def __init__(self, array: Logits) -> None:
         self.array = array
         self.known: NDArray[np.bool_] = np.zeros(len(array), np.bool_)
-        self.epoch = 0
+        self.epoch: int | None = None  # None while the rows must serve no later prompt
+        self.handed_out = False  # the caller has the array, and may have written to it
         self._tokens: Tokens = np.zeros(len(array), np.int32)
 
     def align(self, tokens: Tokens, start: int) -> None:
@@ -44,7 +45,7 @@ class Bequest(Enum):
     """Whether the next request may go on from a guest's state."""
 
     NONE = auto()
-    LOADED = auto()  # from `load_state`: if it saves more work than the cache would
+    LOADED = auto()  # from `load_state`: while that saves work
     BY_HAND = auto()  # built through `_ctx` outside any request: if the prompt has all of it
 
 
@@ -67,7 +68,7 @@ class Request:
 
     guest: Guest | None = None
     bequest: Bequest = Bequest.NONE
-    least_shared: int = 1  # what a prompt must share with loaded state to go on from it
+    epoch: int = 0  # in which the state was loaded
 
     stable: int = 0
     dropped_messages: tuple[int, ...] = ()

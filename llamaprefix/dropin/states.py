@@ -14,11 +14,13 @@ from llamaprefix.errors import StateError
 
 
 def save(llm: RequestAttributes) -> LlamaState:
-    frames, backend = llm._frames, llm._frames.backend
+    frames, backend = llm._prefix_frames, llm._prefix_frames.backend
     request = frames.current()
     with frames.enter(request, Phase.CALL) as frame:
         frame.hold_engine()
         backend.notice_foreign_tokens(request)
+        if request.cursor.is_approximate():  # a state has no way to say so, so it is made exact
+            request.scores.known[:] = False
         backend.fill_scores(request, 0, request.n_tokens)
         if request.guest is not None:
             backend.lender.resume(request.guest)
@@ -33,7 +35,7 @@ def save(llm: RequestAttributes) -> LlamaState:
 
 def load(llm: RequestAttributes, state: LlamaState) -> None:
     """Nothing says which weights or adapter made the state, so it never enters the cache."""
-    frames, backend = llm._frames, llm._frames.backend
+    frames, backend = llm._prefix_frames, llm._prefix_frames.backend
     check_context_state(
         state.llama_state, state.llama_state_size, llm.metadata["general.architecture"]
     )
@@ -56,16 +58,17 @@ def load(llm: RequestAttributes, state: LlamaState) -> None:
             ) from error
     own_ids[: state.n_tokens] = loaded.tokens
     loaded.input_ids, loaded.evaluated, loaded.bequest = own_ids, state.n_tokens, Bequest.LOADED
+    loaded.epoch = backend.scheduler.epoch
     loaded.scores.align(loaded.tokens[: len(loaded.scores.known)], 0)
     loaded.scores.known[: state.n_tokens] = True
     _take_place(llm, loaded)
 
 
 def _take_place(llm: RequestAttributes, loaded: Request) -> None:
-    frames = llm._frames
+    frames = llm._prefix_frames
     if (frame := frames.local.frame) is None:
         frames.show(loaded)
         return
     frames.backend.reset(frame.request)
-    for name in ("input_ids", "n_tokens", "evaluated", "scores", "guest", "bequest"):
+    for name in ("input_ids", "n_tokens", "evaluated", "scores", "guest", "bequest", "epoch"):
         setattr(frame.request, name, getattr(loaded, name))

@@ -16,6 +16,7 @@ from llamaprefix.core.memory import Dense, Memory
 from llamaprefix.core.span import Blob
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import layout
+from llamaprefix.engine.settings import hyperparameter
 from llamaprefix.errors import EngineError, StateError
 
 Logits = NDArray[np.float32]
@@ -94,6 +95,11 @@ class Engine:
         if not first:
             raise EngineError("llama_decode gave no logits")
         return np.ctypeslib.as_array(first, (rows, self.n_vocab))
+
+    def last_logits(self) -> Logits | None:
+        """A copy of the last row of the latest decode, whoever made it."""
+        row = api.llama_get_logits_ith(self._ctx, -1)
+        return np.ctypeslib.as_array(row, (self.n_vocab,)).copy() if row else None
 
     def end(self, seq: int) -> int:
         """One more than the highest position of `seq`."""
@@ -201,14 +207,7 @@ class Engine:
         """Without causal attention a prefix's state depends on what follows it."""
         if self._params.attention_type != api.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
             return self._params.attention_type == api.LLAMA_ATTENTION_TYPE_CAUSAL
-        return (
-            self._metadata(f"{self._metadata('general.architecture')}.attention.causal") != "false"
-        )
-
-    def _metadata(self, key: str) -> str:
-        value = ctypes.create_string_buffer(128)
-        api.llama_model_meta_val_str(self._model, key.encode(), value, len(value))
-        return value.value.decode()
+        return hyperparameter(self._model, "attention.causal") != "false"
 
     def _take_scratch(self, seq: int, stop: int) -> None:
         self.share(self._scratch, seq, 0, stop)

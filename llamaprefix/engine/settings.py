@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,7 @@ def share_one_pool(
             f"pool_tokens ({config.pool_tokens}) must be at least n_ctx ({n_ctx}), "
             "or a full request would not fit"
         )
+    _check_rope(model, n_ctx, config.pool_tokens or n_ctx)
     dense = not (
         api.llama_model_is_recurrent(model)
         or api.llama_model_is_hybrid(model)
@@ -48,3 +50,27 @@ def share_one_pool(
     params.kv_unified = True
     params.n_seq_max = max(params.n_seq_max, _DENSE_SEQUENCES if dense else _OTHER_SEQUENCES)
     params.n_outputs_max = max(params.n_batch, params.n_seq_max)  # fewer aborts
+
+
+def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:
+    """LongRoPE models switch their factors by the size of the pool, not of the request."""
+    original = int(hyperparameter(model, "rope.scaling.original_context_length") or 0)
+    if (
+        padded(n_ctx) <= original < padded(pool)
+        and hyperparameter(model, "rope.scaling.type") != "yarn"
+    ):
+        raise ConfigError(
+            f"pool_tokens ({pool}) must not pass {original} on this model unless n_ctx does: "
+            "it would switch the model to its long-context RoPE factors"
+        )
+
+
+def hyperparameter(model: api.llama_model_p, name: str) -> str:
+    """The metadata value `<architecture>.<name>`, or "" if there is none."""
+
+    def read(key: str) -> str:
+        value = ctypes.create_string_buffer(128)
+        api.llama_model_meta_val_str(model, key.encode(), value, len(value))
+        return value.value.decode()
+
+    return read(f"{read('general.architecture')}.{name}")

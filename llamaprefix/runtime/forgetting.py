@@ -12,6 +12,7 @@ def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
     """Remove all that starts with `prefix`, and its pins. Returns how many tokens went."""
 
     def work(executor: Executor) -> int:
+        guard.notice_tampering()
         guard.pins.release(
             executor,
             lambda h: h.namespace == namespace and common_prefix(h.tokens, prefix) == len(prefix),
@@ -38,9 +39,9 @@ def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
 
 
 def _top_of_own_part(span: Span) -> Span:
-    """The prefix goes too, up to where another path or a pin needs it."""
+    """The prefix goes too, up to where another path, a pin or a warmed prefix needs it."""
     for parent in list(span.ancestry())[1:]:
-        if parent.refs or sum(key >= 0 for key in parent.children) > 1:
+        if parent.refs or parent.warmed or sum(key >= 0 for key in parent.children) > 1:
             break
         span = parent
     return span

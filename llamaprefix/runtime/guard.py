@@ -83,6 +83,12 @@ class Guard:
             engine.clear()
             self.guest = None
 
+    def notice_tampering(self) -> None:
+        """Call it before trusting or cutting a branch, which could hide what other code did."""
+        if self.guest is None and recovery.was_tampered_with(self.executor):
+            log.warning("other code has used the context; what the engine held is dropped")
+            recovery.abandon_engine(self.executor)
+
     def discard_private(self, cursor: Cursor) -> None:
         """Remove what a request with `store=False` has decoded."""
         path = cursor.tip.path() if cursor.tip else []
@@ -114,6 +120,7 @@ class Guard:
         if not cursor.finished:
             return
         if not cursor.store:
+            self.notice_tampering()
             self.discard_private(cursor)
         elif self.chats is not None and self._is_current(cursor.tip):
             self.chats.remember(cursor)

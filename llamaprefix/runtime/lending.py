@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.context import Logits
 from llamaprefix.errors import StateError
 from llamaprefix.runtime import recovery
 from llamaprefix.runtime.executor import Executor
@@ -53,20 +54,26 @@ class Lender:
         with self._guard.lock:
             self.isolate(cursor, tokens)
             self._guard.run(hand_over)
+        self._guard.finish(cursor)
         return guest
 
-    def adopt(self, length: int) -> Guest:
-        """A new guest, for `length` positions that other code has put in sequence 0."""
+    def adopt(self, cursor: Cursor, evaluated: int, length: int) -> tuple[Guest, Logits | None]:
+        """A new guest, for what other code has added to the cursor's tokens in sequence 0."""
         guest = Guest()
 
-        def hand_over(executor: Executor) -> None:
+        def hand_over(executor: Executor) -> Logits | None:
             if executor.engine.end(0) != length or executor.held.table.length(0) == length:
                 raise StateError(f"n_tokens is {length}, but fewer tokens have been evaluated")
+            if evaluated and not ((branch := cursor.resident()) and branch.seq == 0):
+                raise StateError(
+                    "other code added to sequence 0, which held another request's tokens; "
+                    "call prefix_cache.clear() before driving the context directly"
+                )
             recovery.abandon_engine(executor, spare=0)
             self._guard.guest = weakref.ref(guest)
+            return executor.engine.last_logits()
 
-        self._guard.run(hand_over)
-        return guest
+        return guest, self._guard.run(hand_over)
 
     def copy(self, guest: Guest) -> Guest:
         def save(executor: Executor) -> Guest:
@@ -120,6 +127,5 @@ class Lender:
             guest.waiting = None
 
     def _move_out(self, executor: Executor) -> None:
-        if recovery.was_tampered_with(executor):
-            recovery.abandon_engine(executor)
+        self._guard.notice_tampering()
         executor.isolate(None)

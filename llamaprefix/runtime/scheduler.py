@@ -19,7 +19,6 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.turns import TurnCounter
 from llamaprefix.errors import PinError, StateError
 from llamaprefix.report import Report
-from llamaprefix.runtime import recovery
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.explain import explain
 from llamaprefix.runtime.guard import Guard
@@ -53,7 +52,9 @@ class Scheduler:
             except StateError as error:
                 log.warning("%s; decoding it again", error)
                 failures += 1
-                if failures >= _RESTORE_TRIES:
+                if failures > _RESTORE_TRIES:
+                    raise
+                if failures == _RESTORE_TRIES:
                     job.limit = job.position = 0
                 continue
             if job.on_progress is not None:
@@ -74,7 +75,8 @@ class Scheduler:
         """Take back the tokens of a rejected draft, which are not worth saving."""
 
         def take_back(executor: Executor) -> None:
-            if (branch := cursor.resident()) and length < branch.length:
+            branch = cursor.resident()
+            if branch and length < branch.length == executor.engine.end(branch.seq):
                 executor.rewind(branch, length)
                 cursor.tip = branch.tip
 
@@ -85,6 +87,8 @@ class Scheduler:
         cursor = Cursor(namespace)
         try:
             self.evaluate(cursor, job)
+            assert cursor.tip is not None
+            cursor.tip.warmed = True
             if hold is not None:
                 self.with_branch(cursor, job.tokens, hold.keep)
         finally:
@@ -135,9 +139,7 @@ class Scheduler:
     def _plan(self, executor: Executor, cursor: Cursor, job: Job) -> tuple[Plan, Report | None]:
         started = time.perf_counter()
         held, chats = executor.held, self.guard.chats
-        if self.guard.guest is None and recovery.was_tampered_with(executor):
-            log.warning("other code has used the context; what the engine held is dropped")
-            recovery.abandon_engine(executor)
+        self.guard.notice_tampering()
 
         opens = job.is_prompt and job.report is None
         demand = Demand(job.tokens, max(job.limit, min(job.position, len(job.tokens) - 1)))
@@ -167,10 +169,12 @@ class Scheduler:
         cursor.tip = branch.tip
         if was_parked and branch.length == job.position > cursor.prompt_length:
             executor.reopen(branch)
+        is_long = job.admissions == 0 and len(job.tokens) - job.position >= _LEAST_SHARED
+        if report is not None or is_long:
+            self._place_checkpoints(executor, branch, plan, job, store=cursor.store)
         job.position = branch.length
         job.admissions += 1
         if report is not None:
-            self._place_checkpoints(executor, branch, plan, job, store=cursor.store)
             job.report = replace(report, restore_seconds=time.perf_counter() - started)
             if job.is_request:
                 self.totals["hits" if report.cached_tokens else "misses"] += 1

@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 from llama_cpp import LlamaGrammar
 
-from llamaprefix import ClosedError, ConfigError, LlamaPrefixError, PromptError, SamplingError
-from tests.support import ask, text, user
+from llamaprefix import (
+    ClosedError,
+    ConfigError,
+    Llama,
+    LlamaPrefixError,
+    PromptError,
+    SamplingError,
+)
+from llamaprefix.testing import tiny_model
+from llamaprefix.testing.architectures import ARCHITECTURES
+from tests.support import QUIET, ask, text, user
 
 TAKES_TOKENS = {
     "completion": lambda llm, ids: llm(ids),
@@ -15,7 +24,7 @@ TAKES_TOKENS = {
     "warm": lambda llm, ids: llm.prefix_cache.warm(ids),
     "pin": lambda llm, ids: llm.prefix_cache.pin(ids),
     "forget": lambda llm, ids: llm.prefix_cache.forget(ids),
-    "detokenize": lambda llm, ids: llm.detokenize(ids),
+    "detokenize": lambda llm, ids: llm.tokenizer().decode(ids),
 }
 
 
@@ -88,6 +97,25 @@ def test_a_grammar_that_is_left_no_token(llm, temperature, value):
             logits_processor=[lambda _, logits: np.full_like(logits, value)],
             temperature=temperature,
         )
+
+
+def test_a_logit_bias_for_a_token_out_of_range(llm):
+    with pytest.raises(SamplingError, match="logit_bias has token 50256"):
+        llm("hello", logit_bias={50256: -100})
+
+
+def test_a_pool_that_would_switch_a_model_to_its_long_rope_factors(monkeypatch):
+    def long_rope(out, rng, llama=ARCHITECTURES["llama"]):
+        out.add_rope_scaling_orig_ctx_len(512)
+        return llama(out, rng)
+
+    monkeypatch.setitem(ARCHITECTURES, "llama", long_rope)
+    path = tiny_model(
+        chat_template="{# long rope #}"
+    )  # a template of its own gives it its own file
+    with pytest.raises(ConfigError, match="long-context RoPE"):
+        Llama(path, n_ctx=512, prefix_cache={"pool_tokens": 1024}, **QUIET)
+    assert Llama(path, n_ctx=768, prefix_cache={"pool_tokens": 1024}, **QUIET).n_ctx() == 768
 
 
 def test_a_message_without_a_role(llm):

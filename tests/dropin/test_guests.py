@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix import PromptError, StateError
 from llamaprefix.testing import KINDS
-from tests.support import Chat, Meter, Recorder, ask, stock, text, user
+from tests.support import Chat, Meter, Recorder, ask, cold, stock, text, user
 
 PATCHES = 8
 
@@ -154,8 +154,9 @@ def test_a_completion_goes_on_from_loaded_state_but_never_caches_it(load):
 def test_a_loaded_window_is_not_rewound_past_its_cells(load):
     llm, recorder = load("swa", swa_full=False, n_ubatch=16), Recorder()
     llm.eval(text(0, 900))
-    llm.load_state(llm.save_state())
+    state = llm.save_state()
     llm.prefix_cache.clear()
+    llm.load_state(state)
     llm([*text(0, 200), 10], **recorder.arguments)
     recorder.assert_cold(llm)
 
@@ -211,3 +212,41 @@ def test_a_flipped_bit_in_a_state_never_aborts_or_reaches_the_cache(load, kind):
     assert refused > 20
     llm.reset()
     assert ask(llm, text(0, 13)).decoded == 1
+
+
+def test_sampling_straight_after_other_code_decoded_uses_its_logits(load):
+    llm = load()
+    llm.eval(text(0, 40))
+    api.llama_decode(llm.ctx, api.llama_batch_get_one((api.llama_token * 2)(65, 66), 2))
+    llm.n_tokens += 2
+    np.testing.assert_allclose(rows(llm.sample), cold(llm, [*text(0, 40), 65, 66])[-1:], atol=0.01)
+
+
+def test_positions_added_to_another_requests_sequence_are_refused(load):
+    llm = load(flash_attn=True)
+    llm.with_cache(namespace="a").eval(text(0, 40))
+    llm.eval(text(1, 40))
+    decode_image(llm.ctx, 1, 40)
+    llm.n_tokens += PATCHES
+    with pytest.raises(StateError, match="another request's tokens"):
+        llm.eval([65])
+
+
+def test_loading_a_state_before_every_turn_soon_gives_way_to_the_cache(load):
+    theirs, llm, decoded = stock(), load(), []
+    theirs.eval(text(0, 200))
+    state = theirs.save_state()
+    for length in range(300, 900, 100):
+        llm.load_state(state)
+        with Meter() as meter:
+            llm(text(0, length), max_tokens=1)
+        decoded.append(meter.decoded)
+    assert decoded == [100, 200, 500, 100, 100, 100]
+
+
+def test_clear_drops_loaded_state_too(load):
+    llm = load()
+    llm.eval(text(0, 200))
+    llm.load_state(llm.save_state())
+    llm.prefix_cache.clear()
+    assert llm(text(0, 210))["usage"]["prompt_tokens_details"]["cached_tokens"] == 0

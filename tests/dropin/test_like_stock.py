@@ -11,7 +11,7 @@ import pytest
 from llama_cpp import LlamaGrammar, StoppingCriteriaList
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
-from llamaprefix import CacheConfig, Llama
+from llamaprefix import CacheConfig, ConfigError, Llama
 from llamaprefix.testing import KINDS, tiny_lora, tiny_model
 from tests.support import EOS, QUIET, Meter, Recorder, Stock, ask, cold, stock, text, user, words
 
@@ -264,11 +264,13 @@ def test_from_pretrained_passes_the_config_on(monkeypatch):
 def test_with_the_cache_off_it_is_stock(load):
     llm = load(cache=False)
     with Meter() as meter:
-        replies = [llm.with_cache(namespace="a")(prompt, max_tokens=1) for prompt in (A, B, A)]
+        replies = [llm.with_cache(on_report=print)(prompt, max_tokens=1) for prompt in (A, B, A)]
     assert meter.decoded == 180
     assert "prompt_tokens_details" not in replies[-1]["usage"]
     llm.set_cache(llama_cpp.LlamaRAMCache())
     assert llm.cache is not None
+    with pytest.raises(ConfigError, match="runs as stock"):
+        llm.with_cache(namespace="a")
 
 
 @pytest.mark.heals
@@ -285,6 +287,7 @@ def test_set_cache_warns_and_does_nothing(load):
     llm = load()
     with pytest.warns(UserWarning, match="set_cache does nothing"):
         llm.set_cache(llama_cpp.LlamaRAMCache())
+        llm.cache = llama_cpp.LlamaRAMCache()
     assert llm.cache is None
 
 
@@ -301,3 +304,25 @@ def test_stock_keeps_no_state_that_we_do_not_know_of():
     llm.create_chat_completion([user(A)], max_tokens=3)
     changed = {name for name, value in vars(llm).items() if before.get(name) is not value}
     assert changed == {"n_tokens", "_requires_eval", "_sampler", "_seed", "_mirostat_mu"}
+
+
+@pytest.mark.parametrize("cache", [None, {"overflow": "trim"}])
+def test_trial_renders_neither_edit_nor_use_up_the_messages(load, cache):
+    def prompt_tokens(llm):
+        messages = [user(A), {"role": "function", "name": "f", "content": "1"}]
+        reply = llm.create_chat_completion(iter(messages), max_tokens=1)
+        return reply["usage"]["prompt_tokens"], messages
+
+    settings = {"chat_format": "functionary"}  # its handler renames functions in place
+    assert prompt_tokens(load("hybrid", cache, **settings)) == prompt_tokens(
+        stock("hybrid", **settings)
+    )
+
+
+def test_writing_to_scores_does_not_reach_a_later_prompt(load):
+    llm = load(logits_all=True)
+    llm.eval(text(1, 50))
+    llm.scores[:50] /= 0.1
+    llm.reset()
+    llm.eval(text(1, 60))
+    np.testing.assert_allclose(llm.scores[:60], cold(llm, text(1, 60)), atol=0.01)

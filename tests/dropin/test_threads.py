@@ -52,7 +52,7 @@ def test_close_during_calls_gives_each_a_clear_error(load):
         llm.close()
         for future in futures:
             future.result(WAIT)
-    assert llm._loaded.model.model is None  # freed by the last call to leave
+    assert llm._prefix_loaded.model.model is None  # freed by the last call to leave
 
 
 def test_close_from_a_callback_stops_that_request(load):
@@ -130,3 +130,18 @@ def test_the_model_is_freed_with_its_last_reference():
         assert (alive(), model.model) == (None, None)
     finally:
         gc.enable()
+
+
+def test_a_stream_in_a_reference_cycle_is_collected():
+    class App:
+        def __init__(self):
+            self.llm = Llama(tiny_model(), **QUIET)
+            processors = [lambda _, logits: self and logits]
+            self.stream = self.llm.create_chat_completion(
+                [user("Hi")], stream=True, logits_processor=processors
+            )
+            next(self.stream)
+
+    alive = weakref.ref(App().llm)
+    gc.collect()
+    assert alive() is None

@@ -1,5 +1,6 @@
 """`llm.prefix_cache` and `with_cache`."""
 
+import functools
 import pickle
 
 import pytest
@@ -208,3 +209,16 @@ def test_check_compares_with_the_engines_own_table(load, kind):
         llm.prefix_cache.check()
     llm.prefix_cache.clear()
     ask(llm, text(0, 100))
+
+
+def test_forget_spares_a_shorter_prefix_that_was_warmed(load):
+    llm = load()
+    llm.prefix_cache.warm(text(0, 50))
+    ask(llm, text(0, 100), max_tokens=1)
+    assert llm.prefix_cache.forget(text(0, 80)) == 50
+
+
+def test_a_method_patched_on_the_instance_does_not_merge_namespaces(load):
+    llm = load()
+    llm.create_completion = functools.partial(llm.create_completion)
+    assert [ask(llm.with_cache(namespace=name), text(0, 50)).cached for name in "ab"] == [0, 0]

@@ -3,7 +3,7 @@
 import pytest
 
 from llamaprefix import Reason
-from tests.support import CHECKPOINTED, Chat, ask, text, user, words
+from tests.support import CHECKPOINTED, Chat, Meter, ask, text, user, words
 
 SMALL_WINDOW = {"swa_full": False, "n_ubatch": 16}
 
@@ -83,7 +83,7 @@ def test_attention_state_is_stored_once_beside_the_checkpoints(load, kind):
     for seed in range(1, 5):
         ask(llm, text(0, 1500) + text(seed, 100))
     push_out(llm)
-    spans = [s for s in llm._loaded.backend.guard.executor.tree.spans() if s.block]
+    spans = [s for s in llm._prefix_loaded.backend.guard.executor.tree.spans() if s.block]
     attention = sum(block.blob.nbytes for block in {span.block for span in spans})
     assert 1900 * 512 < attention < 1.05 * 1900 * 512  # one layer of 512 bytes a token
 
@@ -97,3 +97,13 @@ def test_under_pressure_a_chat_keeps_the_checkpoints_that_save_the_most(load):
     assert llm.prefix_cache.stats().evictions > 20
     assert ask(llm, chat.messages[:-1]).decoded == 1
     assert ask(llm, [chat.messages[0], user("Start again.")]).cached >= 512
+
+
+def test_a_prompt_that_is_evaluated_in_parts_gets_checkpoints_too(llm):
+    for seed in range(1, 4):
+        llm.reset()
+        with Meter() as meter:
+            llm.eval(text(0, 50))
+            llm.eval(text(9, 400) + text(seed, 20))
+        push_out(llm)
+    assert meter.decoded == 21

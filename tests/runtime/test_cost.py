@@ -35,7 +35,7 @@ def test_a_chat_that_started_behind_another_is_packed_once_it_is_alone(load):
     stream = llm(text(1, 1000), stream=True, **Recorder().arguments)
     next(stream)
     short = ask(llm, text(2, 30))
-    table = llm._loaded.backend.guard.executor.held.table
+    table = llm._prefix_loaded.backend.guard.executor.held.table
     assert table.extent(1, 30) > 1000
     stream.close()
     assert ask(llm, [*short.tokens, 65]).decoded == 2
@@ -59,7 +59,7 @@ def test_streams_that_must_swap_at_every_token_decode_nothing_twice(load, kind):
         for stream in streams * 150:
             next(stream)
     assert meter.decoded == 2 * (300 + 149)
-    assert llm._loaded.backend.guard.executor.tree.span_count < 2 * 450 / 32
+    assert llm._prefix_loaded.backend.guard.executor.tree.span_count < 2 * 450 / 32
     assert llm.prefix_cache.stats().memory_bytes < 2 * 450 * 1200
 
 
@@ -69,7 +69,7 @@ def test_the_budget_holds_counting_everything(load, kind):
     llm = load(kind, {"ram": budget}, n_ctx=2048)
     llm(text(0, 2000), max_tokens=2)  # grows what is allocated once
     llm.prefix_cache.clear()
-    tree = llm._loaded.backend.guard.executor.tree
+    tree = llm._prefix_loaded.backend.guard.executor.tree
 
     def save(real, ctx, data, size, *rest):
         assert tree.saved_bytes + size <= budget, "room is made before allocating"

@@ -8,7 +8,7 @@ import sys
 import pytest
 from llama_cpp import llama_cpp as api
 
-from llamaprefix import EngineError
+from llamaprefix import EngineError, StateError
 from llamaprefix.testing import KINDS, tiny_lora
 from tests.support import Answer, Meter, Recorder, ask, cold, fault, text, wrapped
 
@@ -159,3 +159,26 @@ def test_clear_is_the_cure_after_swapping_an_adapter_on_the_context(load):
     assert abs(Answer(llm, A).recorder.rows[299] - plain).max() > 0.09
     llm.prefix_cache.clear()
     assert abs(Answer(llm, A).recorder.rows[299] - plain).max() <= 0.01
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("discard", ["store=False", "forget"])
+def test_discarding_a_tail_does_not_hide_what_other_code_did(load, discard):
+    llm = load()
+    llm.prefix_cache.warm(A[:100])
+    llm.with_cache(store=discard == "forget")(A, max_tokens=1)
+    api.llama_memory_clear(api.llama_get_memory(llm.ctx), True)
+    api.llama_decode(llm.ctx, api.llama_batch_get_one((api.llama_token * 150)(*text(9, 150)), 150))
+    if discard == "forget":
+        llm.prefix_cache.forget(A)
+    ask(llm, B)
+
+
+@pytest.mark.heals
+def test_loaded_state_that_cannot_be_set_aside_is_an_error_and_no_hang(load):
+    llm = load()
+    llm.eval(A)
+    llm.load_state(llm.save_state())
+    with wrapped("llama_state_seq_get_data", lambda *_: 0), pytest.raises(StateError):
+        llm.with_cache().prefix_cache.warm(B)
+    ask(llm, B)

@@ -6,7 +6,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from llamaprefix import Reason
-from tests.support import Answer, Chat, Recorder, ask, stock, text, user, words
+from tests.support import Answer, Chat, Recorder, ask, cold, stock, text, user, words
 
 HEAD, CUT, REST, NEW = text(0, 60), text(1, 80), text(2, 200), text(3, 20)
 SHIFT = {"shift": True}
@@ -111,3 +111,26 @@ def test_what_cannot_shift_well_is_decoded_and_the_report_says_so(load, kind, se
     report = ask(llm, HEAD + REST + NEW).report
     assert report.reason is Reason.CANNOT_SHIFT
     assert "can't shift" in str(report)
+
+
+def test_saved_state_and_later_scores_are_exact(load):
+    llm, prompt, recorder = load(cache=SHIFT, logits_all=True), HEAD + REST + NEW, Recorder()
+    llm(HEAD + CUT + REST, max_tokens=1)
+    assert llm(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"] == 260
+    state = llm.save_state()
+    np.testing.assert_allclose(state.scores, cold(llm, prompt), atol=0.01)
+    llm.load_state(state)
+    llm.eval([65])
+    llm.sample(**recorder.arguments)
+    recorder.assert_cold(llm)
+
+
+def test_a_stream_that_outlives_clear_never_enters_anothers_shifted_state(load):
+    llm, recorder = load(cache=SHIFT), Recorder()
+    stream = llm.with_cache(store=False).generate(HEAD + REST + NEW, **recorder.arguments)
+    next(stream)
+    llm.prefix_cache.clear()
+    ask(llm, HEAD + CUT + REST)
+    assert Answer(llm, HEAD + REST + NEW).report.approximate
+    next(stream)
+    recorder.assert_cold(llm)

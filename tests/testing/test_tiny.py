@@ -11,7 +11,7 @@ MEMORY = {"qwen3": "dense", "lfm2": "hybrid", "qwen35": "hybrid"}
 @pytest.mark.parametrize("kind", MODELS)
 def test_each_model_has_its_kind_of_memory_and_notices_a_wrong_early_token(load, kind):
     llm, tokens = load(kind), text(0, 120)
-    assert llm._loaded.backend.memory.name == MEMORY.get(kind, kind)
+    assert llm._prefix_loaded.backend.memory.name == MEMORY.get(kind, kind)
     wrong = [*tokens[:5], 10, *tokens[6:]]
     assert np.abs(cold(llm, tokens)[-4:] - cold(llm, wrong)[-4:]).max() > 0.03
 
