@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import counts, quality, speed, workloads
+from benchmarks import counts, disk, quality, speed, workloads
 from llamaprefix.testing import smollm2
 
 
@@ -21,6 +21,9 @@ class Part(StrEnum):
     FULL = auto()
     SHIFT = auto()
     DETERMINISTIC = auto()
+    RESTART = auto()
+    DISK = auto()
+    INDEX = auto()
 
 
 def _run(part: Part, model: Path | None) -> Iterable[bool]:
@@ -29,7 +32,13 @@ def _run(part: Part, model: Path | None) -> Iterable[bool]:
         return counts.every_kind()
     if part is Part.FULL:
         return counts.full_context()
+    if part is Part.INDEX:
+        return disk.growth_of_the_index()
     model = model or smollm2()
+    if part is Part.RESTART:
+        return disk.after_a_restart(model)
+    if part is Part.DISK:
+        return disk.cost_of_writing(model)
     if part is Part.SHIFT:
         quality.cost_of_shift(model)
     elif part is Part.DETERMINISTIC:

@@ -13,13 +13,14 @@ from typing import Any
 import llama_cpp
 import numpy as np
 from llama_cpp import llama_cpp as api
-from llama_cpp.llama_cache import LlamaRAMCache
+from llama_cpp.llama_cache import LlamaDiskCache, LlamaRAMCache
 from numpy.typing import NDArray
 
 import llamaprefix
 from benchmarks.workloads import Request
 
 STOCK, RAM_CACHE, FLOOR, OURS = "stock", "LlamaRAMCache", "floor", "llamaprefix"
+DISK_CACHE = "LlamaDiskCache"
 _BUDGET = 2 * 1024**3
 
 
@@ -36,6 +37,8 @@ class Contestant:
         threads = os.cpu_count()
         settings = {"n_ctx": 2048, "n_threads": threads, "verbose": False} | settings
         self.llm = (llamaprefix.Llama if name == OURS else llama_cpp.Llama)(str(model), **settings)
+        if name == DISK_CACHE:
+            self.llm.set_cache(LlamaDiskCache(settings["folder"], 10 * _BUDGET))
         if name == RAM_CACHE:
             self.llm.set_cache(LlamaRAMCache(_BUDGET))
         self._states: list[llama_cpp.LlamaState] | None = [] if name == FLOOR else None

@@ -22,6 +22,10 @@ def _load(name: str, model: Path, settings: dict[str, Any]) -> None:
     _contestant = Contestant(name, model, settings)
 
 
+def _close() -> None:
+    _contestant.llm.close()
+
+
 def _serve(request: Request, source: int) -> Result:
     return _contestant.serve(request, source)
 
@@ -47,4 +51,6 @@ def race(
             for label, process in order:
                 results[label].append(process.submit(_serve, request, source).result())
             order.append(order.pop(0))  # nobody always goes first
+        for _, process in order:
+            process.submit(_close).result()
     return results

@@ -38,12 +38,14 @@ def against_peers(
         ),
     )
     least = least_decoded(requests)
-    state = least * _token_bytes(model)
+    state = least * token_bytes(model)
     yield report.target(
         f"Tokens decoded, against the minimum of {least:,}", decoded[OURS] / least, 1.01
     )
     peer, most = (FLOOR, 1.10) if reuse else (STOCK, 1.03)
-    yield report.target(f"Request time, against {peer}", _ratio(timed[OURS], timed[peer]), most)
+    yield report.target(
+        f"Request time, against {peer}", paired_ratio(timed[OURS], timed[peer]), most
+    )
     yield report.target(
         f"Peak memory above stock's, against {state // 10**6} MB of distinct state",
         (peak[OURS] - peak[STOCK]) / state,
@@ -76,12 +78,12 @@ def _timed(requests: list[Request], results: list[Result]) -> list[Result]:
     return [result for request, result in zip(requests, results, strict=True) if request.timed]
 
 
-def _ratio(ours: list[Result], theirs: list[Result]) -> float:
+def paired_ratio(ours: list[Result], theirs: list[Result]) -> float:
     """The median over pairs that ran moments apart, which cancels the machine's slow spells."""
     return median(a.seconds / b.seconds for a, b in zip(ours, theirs, strict=True))
 
 
-def _token_bytes(model: Path) -> int:
+def token_bytes(model: Path) -> int:
     llm = llama_cpp.Llama(str(model), verbose=False)
     llm.eval([0] * 100)
     return int(llama_cpp.llama_state_seq_get_size(llm.ctx, 0)) // 100

@@ -13,6 +13,7 @@ from llamaprefix.errors import (
     PromptError,
     SamplingError,
     StateError,
+    StoreError,
 )
 from llamaprefix.report import Cell, Reason, Report, Stats
 from llamaprefix.runtime.cache import Pin, PrefixCache
@@ -35,5 +36,6 @@ __all__ = [
     "SamplingError",
     "StateError",
     "Stats",
+    "StoreError",
     "install",
 ]

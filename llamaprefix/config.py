@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -31,12 +32,20 @@ class CacheConfig:
 
     pool_tokens: int | None = None
     ram: int | str = "2GiB"
+    directory: str | os.PathLike[str] | None = None
+    disk: int | str = "20GiB"
     shift: bool = False
     overflow: Literal["error", "trim"] = "error"
     deterministic: bool = False
 
     def __post_init__(self) -> None:
         parse_size("ram", self.ram)
+        parse_size("disk", self.disk)
+        path = (
+            os.fspath(self.directory) if isinstance(self.directory, os.PathLike) else self.directory
+        )
+        if path is not None and not (isinstance(path, str) and path and "\0" not in path):
+            raise ConfigError(f"directory must be a path or None, not {self.directory!r}")
         pool = self.pool_tokens
         if pool is not None and not (type(pool) is int and 0 < pool <= _MAX_POOL_TOKENS):
             raise ConfigError(

@@ -25,6 +25,10 @@ class StateError(LlamaPrefixError, ValueError, RuntimeError):
     """Saved state is damaged, or belongs to another model or other settings."""
 
 
+class StoreError(LlamaPrefixError, OSError):
+    """The cache's directory can't be used."""
+
+
 class PinError(LlamaPrefixError, RuntimeError):
     """Pinned prefixes leave no room for another pin or for a request."""
 

@@ -49,6 +49,7 @@ class Report:
     reason: Reason
     engine_tokens: int = 0
     ram_tokens: int = 0
+    disk_tokens: int = 0
     shift_tokens: int = 0
     approximate: bool = False
     prompt_text: str = ""
@@ -60,7 +61,7 @@ class Report:
 
     @property
     def cached_tokens(self) -> int:
-        return self.engine_tokens + self.ram_tokens + self.shift_tokens
+        return self.engine_tokens + self.ram_tokens + self.disk_tokens + self.shift_tokens
 
     @property
     def decoded_tokens(self) -> int:
@@ -70,6 +71,7 @@ class Report:
         sources = {
             "in the engine": self.engine_tokens,
             "from RAM": self.ram_tokens,
+            "from disk": self.disk_tokens,
             "shifted": self.shift_tokens,
         }
         notes = [f"{count:,} {source}" for source, count in sources.items() if count]
@@ -97,6 +99,8 @@ class Stats:
     engine_capacity: int
     memory_bytes: int
     memory_capacity: int
+    disk_bytes: int
+    disk_capacity: int
 
     @property
     def hit_rate(self) -> float:

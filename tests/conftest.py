@@ -17,8 +17,8 @@ def load():
     """Makes tiny `Llama`s, and closes them after the test."""
     loaded = []
 
-    def load(kind="dense", cache=None, template=None, **settings):
-        path = tiny_model(kind, **({"chat_template": template} if template else {}))
+    def load(kind="dense", cache=None, template=None, weights=0, **settings):
+        path = tiny_model(kind, seed=weights, **({"chat_template": template} if template else {}))
         loaded.append(Llama(path, prefix_cache=cache, **{"n_ctx": 1024, **QUIET, **settings}))
         return loaded[-1]
 

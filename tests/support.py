@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import random
+import threading
 
 import llama_cpp
 import numpy as np
@@ -32,7 +33,14 @@ ENGINE_CALLS = (
     "llama_state_seq_set_data_ext",
 )
 _REAL = {name: getattr(api, name) for name in ENGINE_CALLS}
-_SHAPES_LOGITS = ("lora_path", "lora_scale", "type_k", "type_v")
+_SHAPES_LOGITS = (
+    "lora_path",
+    "lora_scale",
+    "rope_freq_base",
+    "rope_freq_scale",
+    "type_k",
+    "type_v",
+)
 
 
 def text(seed, length):
@@ -93,8 +101,10 @@ def fault(nth, *, after=False, error=KeyboardInterrupt, calls=ENGINE_CALLS):
     """Raise before or after the nth engine call. Yields a list that names the call if it came."""
     hit, count = [], iter(range(10**9))
 
+    thread = threading.current_thread()  # an interrupt never arrives in the disk tier's writer
+
     def wrapper(name, real, *args):
-        if next(count) != nth:
+        if threading.current_thread() is not thread or next(count) != nth:
             return real(*args)
         hit.append(name)
         if after:

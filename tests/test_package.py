@@ -33,6 +33,8 @@ def test_sizes(size, nbytes):
     [
         *({"ram": bad} for bad in (-1, 1.5, True, None, "", "lots", "-1GiB", "2 GiBs", "1,5GB")),
         *({"pool_tokens": bad} for bad in (0, "4096", 2**40)),
+        *({"directory": bad} for bad in ("", 5, b"kv", "a\0b")),
+        {"disk": "lots"},
         {"shift": "yes"},
         {"overflow": "wrap"},
         {"deterministic": True, "shift": True},

@@ -4,6 +4,8 @@ import typer
 
 from llamaprefix.cli.demo import demo
 from llamaprefix.cli.inspect import inspect
+from llamaprefix.cli.store import store
+from llamaprefix.cli.warm import warm
 
 app = typer.Typer(
     help="The prefix cache for llama-cpp-python.",
@@ -13,3 +15,5 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(inspect)
+app.command()(warm)
+app.add_typer(store, name="store")

@@ -74,10 +74,13 @@ class Holdings:
             self.table.append(branch.seq, span.tokens)
         branch.tip = tip
 
-    def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
+    def append(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
         self.table.append(branch.seq, tokens)
-        self.table.shift_pending = False
         self._grow(branch, cursor, tokens, private=not cursor.store and not branch.tip.private)
+
+    def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
+        self.append(branch, cursor, tokens)
+        self.table.shift_pending = False
         self.steps += 1
         branch.stepped = self.steps
 

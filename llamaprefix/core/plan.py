@@ -21,12 +21,32 @@ class Cutout:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """A block of [start, end) on disk, or a checkpoint if the two are equal."""
+
+    id: int
+    address: bytes
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the disk has of a prompt: blocks that cover `length` tokens, and checkpoints."""
+
+    length: int = 0
+    blocks: tuple[Piece, ...] = ()
+    checkpoints: tuple[Piece, ...] = ()
+
+
+@dataclass(frozen=True)
 class Demand:
     """Make `tokens` resident, reusing at most `limit` of them."""
 
     tokens: Tokens
     limit: int
     cutout: Cutout | None = None
+    stored: Stored = Stored()
 
 
 @dataclass(frozen=True)
@@ -81,6 +101,14 @@ class Load:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """Read a piece from disk: a checkpoint, or a block whose first positions are `tokens`."""
+
+    piece: Piece
+    tokens: Tokens
+
+
+@dataclass(frozen=True)
 class Shift:
     """Remove [start, start + gap) and move the rest down."""
 
@@ -88,7 +116,7 @@ class Shift:
     gap: int
 
 
-Step = Repack | Restore | Load | Shift
+Step = Repack | Restore | Load | Fetch | Shift
 
 
 @dataclass(frozen=True)
@@ -99,8 +127,9 @@ class Plan:
     start: Take | Fork | Open
     steps: tuple[Step, ...]
     match: Match
-    resume: int  # how far along `match` the branch reaches before any shift
+    resume: int  # how far the branch reaches before any shift
     resident: int  # how much of that was in the engine already
+    held: int  # how much was in the engine or in RAM
 
     @property
     def shift(self) -> Shift | None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.eviction import Policy
 from llamaprefix.core.holdings import Holdings
 from llamaprefix.core.plan import (
     Demand,
+    Fetch,
     Fork,
     Load,
     Open,
@@ -21,6 +22,7 @@ from llamaprefix.core.plan import (
     Take,
 )
 from llamaprefix.core.span import BLOCK_TOKENS, Span
+from llamaprefix.core.tokens import NO_TOKENS
 from llamaprefix.core.tree import Match
 from llamaprefix.errors import PinError
 
@@ -37,6 +39,11 @@ class _Route:
     keep: int = 0
     restores: tuple[Restore, ...] = ()
     checkpoint: Span | None = None
+    fetches: tuple[Fetch, ...] = ()  # what then comes from disk
+
+    @property
+    def restored(self) -> int:
+        return self.restores[-1].stop if self.restores else self.keep
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,9 @@ class Planner:
             cursor, match, min(match.length, len(tokens) if cutout else demand.limit)
         )
 
+        if cutout is None:
+            route = self._route_by_disk(cursor, match, demand, route)
+
         leaving = self._leaving(cursor, demand, route)
         staying = [branch for branch in self.held.branches.values() if branch not in leaving]
         free = min(set(range(self.held.pool.branches)) - {branch.seq for branch in staying})
@@ -66,43 +76,72 @@ class Planner:
 
         steps: list[Step] = [Repack()] if not staying and self._is_scattered(route) else []
         steps += route.restores
+        steps += route.fetches
         if route.checkpoint is not None:
             steps.append(Load(route.checkpoint))
         if cutout is not None:
             steps.append(Shift(cutout.start, cutout.gap))
         parks = tuple(Park(branch) for branch in leaving if branch is not route.source)
-        return Plan(parks, start, tuple(steps), match, route.resume, route.resident)
+        return Plan(parks, start, tuple(steps), match, route.resume, route.resident, route.restored)
 
     def _route(self, cursor: Cursor, match: Match, limit: int) -> _Route:
         """The furthest point up to `limit` that a branch or saved state can resume from."""
         memory = self.held.pool.memory
-        spans = [span for span in match.spans if span.start < limit]
-        depths: dict[Branch, int] = {}
-        for span in reversed(spans):
-            for seq in span.seqs:
-                depths.setdefault(self.held.branches[seq], min(span.end, limit))
-
         checkpoint = None
         saved = limit
         if memory.needs_checkpoints:
-            checkpoint = next((s for s in reversed(spans) if s.checkpoint and s.end <= limit), None)
+            checkpoint = next(
+                (s for s in match.spans[::-1] if s.checkpoint and s.end <= limit), None
+            )
             saved = checkpoint.end if checkpoint else 0
 
-        live = {b: depth for b, depth in depths.items() if memory.resumes(b, depth)}
+        live = {
+            b: depth for b, depth in self._depths(match, limit).items() if memory.resumes(b, depth)
+        }
         if live and (resume := max(live.values())) >= saved:
             return _Route(resume, resume, self._source(cursor, live, resume), resume)
+        return replace(self._route_to_cells(cursor, match, saved), checkpoint=checkpoint)
 
-        # A block is restored from its own start, so the branch gives up what the two overlap in.
-        resident = min(saved, max(depths.values(), default=0))
+    def _route_to_cells(self, cursor: Cursor, match: Match, length: int) -> _Route:
+        """How to get the attention state of the first `length` tokens, which are all held."""
+        depths = self._depths(match, length)
+        resident = max(depths.values(), default=0)
         restores: list[Restore] = []
-        keep = saved
-        for span in reversed(spans):
+        keep = length
+        for span in reversed(match.spans):
             if span.start < keep and keep > resident:
                 assert span.block is not None
                 restores.append(Restore(span.block, keep))
-                keep = span.block.start
+                keep = span.block.start  # a block is restored from its start, or not at all
         source = self._source(cursor, depths, keep) if keep else None
-        return _Route(saved, resident, source, keep, tuple(reversed(restores)), checkpoint)
+        return _Route(length, resident, source, keep, tuple(reversed(restores)))
+
+    def _route_by_disk(self, cursor: Cursor, match: Match, demand: Demand, other: _Route) -> _Route:
+        """`other`, unless the disk reaches further. Only what is not held is read."""
+        stored, tokens = demand.stored, demand.tokens
+        resume, fetches = min(stored.length, demand.limit), []
+        if self.held.pool.memory.needs_checkpoints:
+            usable = [piece for piece in stored.checkpoints if piece.end <= resume]
+            resume = usable[-1].end if usable else 0
+            fetches = [Fetch(piece, NO_TOKENS) for piece in usable[-1:]]
+        if resume <= other.resume:
+            return other
+        exact = next((span.start for span in match.spans if span.key < 0), match.length)
+        base = resume
+        for piece in reversed(stored.blocks):
+            if piece.start < base and base > exact:
+                fetches.append(Fetch(piece, tokens[piece.start : base]))
+                base = piece.start
+        route = self._route_to_cells(cursor, match, base)
+        return replace(route, resume=resume, fetches=tuple(reversed(fetches)))
+
+    def _depths(self, match: Match, limit: int) -> dict[Branch, int]:
+        """How much of the match, up to `limit`, each branch holds."""
+        depths: dict[Branch, int] = {}
+        for span in reversed(match.spans):
+            for seq in span.seqs if span.start < limit else ():
+                depths.setdefault(self.held.branches[seq], min(span.end, limit))
+        return depths
 
     def _source(self, cursor: Cursor, depths: dict[Branch, int], length: int) -> Branch:
         """Of the branches that hold `length` tokens, the one that is cheapest to go on in."""
@@ -152,9 +191,9 @@ class Planner:
             return True
         if len(staying) >= self.held.pool.branches:
             return False
-        restored = max((restore.block.end for restore in route.restores), default=route.resume)
+        ends = [step.block.end for step in route.restores] + [f.piece.end for f in route.fetches]
         shared = min(route.keep, demand.cutout.start) if demand.cutout else route.keep
-        length = max(len(demand.tokens), restored)
+        length = max(len(demand.tokens), route.resume, *ends)
         table = self.held.table
         source = route.source.seq if route.source else None
         cells = table.count((branch.seq for branch in staying), source, shared) + length - shared

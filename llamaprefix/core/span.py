@@ -68,6 +68,7 @@ class Span:
     block: Block | None = None
     checkpoint: Checkpoint | None = None
     refs: int = 0  # pins and running plans whose path passes through here
+    written: int = 0  # the store's generation when it was last written to disk
     removed: bool = False
     sealed: bool = False  # a remembered chat ends here, so it is never merged away
     warmed: bool = False  # the same for a warmed prefix, which is an entry in its own right

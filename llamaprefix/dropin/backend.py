@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import threading
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +17,7 @@ from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import PromptError, StateError
 from llamaprefix.report import Reason, Report
+from llamaprefix.runtime import flushing
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lending import Lender
 from llamaprefix.runtime.options import Options
@@ -33,6 +37,28 @@ class Backend:
         self.n_vocab = scheduler.guard.executor.engine.n_vocab
         self._logits_all = logits_all
         self._decoded_uncached = 0
+        if self.guard.persister is not None:
+            atexit.register(self._flush_at_exit)
+
+    def close(self, then: Callable[[], None]) -> None:
+        persister = self.guard.persister
+        if persister is not None and persister.thread is threading.current_thread():
+            # The garbage collector has interrupted the writer, which may be inside the engine.
+            threading.Thread(target=self.close, args=[then], daemon=False).start()
+            return
+        atexit.unregister(self._flush_at_exit)
+        try:
+            flushing.finish_writing(self.scheduler)
+        finally:
+            self.guard.close()
+            then()
+
+    def _flush_at_exit(self) -> None:
+        """The model stays open, since other exit handlers may still use it."""
+        persister = self.guard.persister
+        flushing.finish_writing(self.scheduler)
+        if persister is not None and persister.thread is not None:
+            persister.thread.join()  # frozen by the interpreter, it could hold the lock forever
 
     def new_request(self, options: Options, latest: Request, *, inherit: bool) -> Request:
         """An empty request. With `inherit` it takes over what `latest` has finished with."""

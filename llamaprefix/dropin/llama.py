@@ -18,11 +18,11 @@ from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded, RequestAttributes
 from llamaprefix.dropin.context import NeedsContext, RequestSampler
 from llamaprefix.dropin.frames import Frames, Phase
-from llamaprefix.dropin.loading import make_backend
+from llamaprefix.dropin.loading import Loader
 from llamaprefix.dropin.prompts import Rendered, Renderer
 from llamaprefix.dropin.request import Bequest, Request
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
-from llamaprefix.engine import determinism, settings
+from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens, check_bias
 from llamaprefix.errors import ConfigError, EmptyPromptError, PromptError
@@ -75,15 +75,13 @@ class Llama(RequestAttributes):
             super().__init__(os.fspath(model_path), **kwargs)
             return
 
-        settings.check_sizes(kwargs)
-        if config.deterministic:
-            kwargs |= determinism.arguments(kwargs)
+        loader = Loader(os.fspath(model_path), config, kwargs)
         n_ctx = kwargs.get("n_ctx", _STOCK_N_CTX)
         self._prefix_tune = functools.partial(settings.share_one_pool, n_ctx=n_ctx, config=config)
-        super().__init__(os.fspath(model_path), **kwargs)
+        super().__init__(os.fspath(model_path), **loader.arguments)
         self.context_params.n_ctx = n_ctx or self._model.n_ctx_train()
 
-        backend = make_backend(loaded, self.context_params, config, logits_all=self._logits_all)
+        backend = loader.make_backend(self)
         if backend is not None:
             self._n_ctx = backend.n_ctx
             self._prefix_frames.latest = backend.new_request(
@@ -293,9 +291,11 @@ class Llama(RequestAttributes):
             return
         backend = self._prefix_loaded.backend
         if self._prefix_owner is None:
-            if backend is not None:
-                backend.guard.close()
-            self._prefix_loaded.lifetime.close(self._stack.close)
+            free = functools.partial(self._prefix_loaded.lifetime.close, self._stack.close)
+            if backend is None:
+                free()
+            else:
+                backend.close(then=free)
         elif backend is not None and not self._prefix_frames.latest.running:
             self._prefix_frames.end(self._prefix_frames.latest)
 

@@ -1,48 +1,84 @@
-"""Putting the cache behind a model that stock has just loaded."""
+"""Putting the cache behind a model as stock loads it."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.dropin.attributes import Loaded
+from llamaprefix.dropin.attributes import RequestAttributes
 from llamaprefix.dropin.backend import Backend
+from llamaprefix.engine import determinism, identity, settings
 from llamaprefix.engine.context import Engine
-from llamaprefix.engine.determinism import limit_batches
-from llamaprefix.engine.settings import padded
 from llamaprefix.errors import ConfigError
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.scheduler import Scheduler
+from llamaprefix.store import weights
+from llamaprefix.store.addresses import digest
+from llamaprefix.store.directory import Directory
+from llamaprefix.store.disk import DiskTier
 
 log = logging.getLogger("llamaprefix")
 
 
-def make_backend(
-    loaded: Loaded, params: Any, config: CacheConfig, *, logits_all: bool
-) -> Backend | None:
-    """None means that the model runs as stock, because no prefix of it is safe to reuse."""
-    model, context = loaded.model, loaded.context
-    assert model is not None and context is not None
-    pool = None
-    if api.llama_get_memory(context.ctx) is not None:
-        engine = Engine(context.ctx, params)
-        pool = engine.pool(one_branch=config.deterministic)
-    if pool is None:
+class Loader:
+    """Make it before stock's constructor runs, so that a bad setting costs no loading time."""
+
+    def __init__(self, model_path: str, config: CacheConfig, arguments: Mapping[str, Any]) -> None:
+        settings.check_sizes(arguments)
+        self.arguments = {
+            **arguments,
+            **(determinism.arguments(arguments) if config.deterministic else {}),
+        }
+        self._config = config
+        self._directory = None
+        if config.directory is not None:
+            self._directory = Directory.open(config.directory)
+            paths = filter(None, (model_path, arguments.get("lora_path")))
+            self._files = [weights.identities(path) for path in paths]
+
+    def make_backend(self, llm: RequestAttributes) -> Backend | None:
+        """None means that the model runs as stock, because no prefix of it is safe to reuse."""
+        config, params, model = self._config, llm.context_params, llm._model
+        pool = None
+        if api.llama_get_memory(llm.ctx) is not None:
+            engine = Engine(llm.ctx, params)
+            pool = engine.pool(one_branch=config.deterministic)
+        if pool is None:
+            if config.deterministic:
+                raise ConfigError(
+                    "deterministic=True needs the cache, which can't serve this model"
+                )
+            if not params.embeddings:
+                log.warning("this model's memory is of a kind that is not cached; it runs as stock")
+            return None
         if config.deterministic:
-            raise ConfigError("deterministic=True needs the cache, which can't serve this model")
-        if not params.embeddings:
-            log.warning("this model's memory is of a kind that is not cached; it runs as stock")
-        return None
+            determinism.limit_batches(engine)
 
-    if config.deterministic:
-        limit_batches(engine)
+        def text(tokens: Tokens) -> str:
+            return model.detokenize(tokens.tolist(), special=True).decode(errors="replace")
 
-    def text(tokens: Tokens) -> str:
-        return model.detokenize(tokens.tolist(), special=True).decode(errors="replace")
+        guard = Guard(
+            engine, pool, parse_size("ram", config.ram), self._disk(llm), shift=config.shift
+        )
+        scheduler = Scheduler(guard, settings.padded(params.n_ctx), text)
+        return Backend(scheduler, config, logits_all=llm._logits_all)
 
-    guard = Guard(engine, pool, parse_size("ram", config.ram), shift=config.shift)
-    return Backend(Scheduler(guard, padded(params.n_ctx), text), config, logits_all=logits_all)
+    def _disk(self, llm: RequestAttributes) -> DiskTier | None:
+        if self._directory is None:
+            return None
+        facts = identity.describe(
+            llm.ctx,
+            llm.context_params,
+            llm.kv_overrides,
+            float(llm.lora_scale) if llm.lora_path else None,
+            deterministic=self._config.deterministic,
+        )
+        key = digest(facts, *(digest(*weights.hash_files(self._directory, f)) for f in self._files))
+        budget = parse_size("disk", self._config.disk)
+        return DiskTier(self._directory, key, ascii(Path(llm.model_path).name)[1:-1], budget)

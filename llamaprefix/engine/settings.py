@@ -54,15 +54,19 @@ def share_one_pool(
 
 def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:
     """LongRoPE models switch their factors by the size of the pool, not of the request."""
-    original = int(hyperparameter(model, "rope.scaling.original_context_length") or 0)
-    if (
-        padded(n_ctx) <= original < padded(pool)
-        and hyperparameter(model, "rope.scaling.type") != "yarn"
-    ):
+    original = original_context(model)
+    if padded(n_ctx) <= original < padded(pool):
         raise ConfigError(
             f"pool_tokens ({pool}) must not pass {original} on this model unless n_ctx does: "
             "it would switch the model to its long-context RoPE factors"
         )
+
+
+def original_context(model: api.llama_model_p) -> int:
+    """The context size past which the model may use LongRoPE's long factors, or 0."""
+    if hyperparameter(model, "rope.scaling.type") == "yarn":
+        return 0
+    return int(hyperparameter(model, "rope.scaling.original_context_length") or 0)
 
 
 def hyperparameter(model: api.llama_model_p, name: str) -> str:

@@ -13,7 +13,8 @@ from llamaprefix.errors import ClosedError, EmptyPromptError, PromptError
 from llamaprefix.report import Cell, Report, Stats
 from llamaprefix.runtime.audit import audit_engine, audit_records, require
 from llamaprefix.runtime.executor import Executor
-from llamaprefix.runtime.forgetting import forget
+from llamaprefix.runtime.flushing import flush
+from llamaprefix.runtime.forgetting import forget, forget_all
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.options import Options
@@ -110,15 +111,14 @@ class PrefixCache:
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         self._scheduler.epoch += 1
-        if not self._options.is_root:
+        if self._options.is_root:
+            forget_all(self._guard)
+        else:
             forget(self._guard, self._namespace, NO_TOKENS)
-            return
 
-        def clear_all(executor: Executor) -> None:
-            self._guard.pins.release(executor, lambda hold: True)
-            self._guard.start_afresh()
-
-        self._inspect(clear_all)
+    def flush(self) -> bool:
+        """Wait until all that is held is on disk. False means that some could not be written."""
+        return flush(self._scheduler)
 
     def stats(self) -> Stats:
         """Totals and use for the whole cache, over every namespace."""
@@ -136,6 +136,8 @@ class PrefixCache:
                 engine_capacity=held.table.capacity,
                 memory_bytes=held.tree.saved_bytes,
                 memory_capacity=executor.ram.budget,
+                disk_bytes=executor.disk.size() if executor.disk else 0,
+                disk_capacity=executor.disk.budget if executor.disk else 0,
             )
 
         return self._inspect(count)

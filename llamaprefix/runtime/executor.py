@@ -9,10 +9,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ParamSpec
 
 from llamaprefix.core.branch import Branch, Cursor
-from llamaprefix.core.plan import Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
+from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
 from llamaprefix.core.span import (
     SAVED_BYTES,
     SPAN_BYTES,
@@ -25,6 +26,7 @@ from llamaprefix.core.span import (
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.errors import StateError
+from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.ram import RamTier
 
 log = logging.getLogger("llamaprefix")
@@ -42,9 +44,10 @@ class Decoding:
 
 
 class Executor:
-    def __init__(self, engine: Engine, ram: RamTier) -> None:
+    def __init__(self, engine: Engine, ram: RamTier, disk: DiskTier | None) -> None:
         self.engine = engine
         self.ram = ram
+        self.disk = disk
         self.held = ram.held
         self.tree = ram.held.tree
         self.memory = ram.held.pool.memory
@@ -58,8 +61,8 @@ class Executor:
             parting = self.tree.boundary(plan.match.spans[-1], plan.match.length)
             outgrown = min(plan.resume, cursor.prompt_length - _SHORT_TAIL)
             self.ram.note_visit(parting, outgrown, cursor.visit)
-            if plan.resume:
-                self.locked = self.tree.boundary(parting, plan.resume)
+            if plan.held:
+                self.locked = self.tree.boundary(parting, plan.held)
                 self.tree.add_refs(self.locked, 1)
         for park in plan.parks:
             self.park(park.branch)
@@ -131,6 +134,19 @@ class Executor:
                 self.drop(branch)
         if not top.removed:
             self.tree.remove(top)
+
+    def shorten(self, blob: Blob, start: int, end: int) -> Blob:
+        """The part [start, end) of a block. The engine must be empty."""
+        self.unsure.add(0)
+        try:
+            self.engine.restore_block(0, blob, end)
+            shorter = self.engine.save_block(0, start, end, lambda size: True)
+        finally:
+            self.engine.reset_scratch()
+            self.engine.remove(0)
+        self.unsure.remove(0)
+        assert shorter is not None
+        return shorter
 
     def save(self, branch: Branch, keep: int) -> None:
         """Save what would be lost if `branch` were cut back to `keep`."""
@@ -225,6 +241,8 @@ class Executor:
                 self.tree.set_checkpoint(span, None)  # one that fails is not tried again
                 self.engine.load_checkpoint(branch.seq, checkpoint.blob)
                 self.tree.set_checkpoint(span, checkpoint)
+            case Fetch():
+                self._fetch(step, branch, cursor)
             case Shift(start, gap):
                 self.unlock()
                 if not branch.tip.approximate:
@@ -234,6 +252,16 @@ class Executor:
                 shared = self.held.table.is_shared(branch.seq, start + gap)
                 self.engine.close_gap(branch.seq, start, gap, shared=shared)
                 self.held.shift(branch, cursor, start, gap)
+
+    def _fetch(self, fetch: Fetch, branch: Branch, cursor: Cursor) -> None:
+        assert self.disk is not None
+        if not len(fetch.tokens):
+            self.disk.load(fetch.piece, partial(self.engine.load_checkpoint, branch.seq))
+            self.checkpoint(branch)
+            return
+        stop = branch.length + len(fetch.tokens)
+        self.disk.load(fetch.piece, partial(self.engine.restore_block, branch.seq, stop=stop))
+        self.held.append(branch, cursor, fetch.tokens)
 
     def _restore(self, branch: Branch, block: Block, stop: int) -> None:
         path = self.locked

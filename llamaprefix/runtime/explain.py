@@ -15,12 +15,16 @@ from llamaprefix.runtime.job import Job
 _TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
 
 
-def explain(plan: Plan, job: Job, *, cut_seen: bool, text: Callable[[Tokens], str]) -> Report:
+def explain(
+    plan: Plan, job: Job, *, on_disk: int, cut_seen: bool, text: Callable[[Tokens], str]
+) -> Report:
     """Call it before the plan is applied. `cut_seen` says that a shift would have helped."""
     length, shift = len(job.tokens), plan.shift
-    matched = plan.reused if shift else plan.match.length
+    matched = plan.reused if shift else max(plan.match.length, on_disk)
     unmoved = shift.start if shift else plan.resume
-    other_way = NO_TOKENS if shift or matched == length else _cached_continuation(plan.match)
+    held = min(plan.held, unmoved)
+    parts_in_tree = not shift and plan.match.length == matched < length
+    other_way = _cached_continuation(plan.match) if parts_in_tree else NO_TOKENS
 
     if not job.reuse:
         reason = Reason.REUSE_OFF
@@ -46,11 +50,12 @@ def explain(plan: Plan, job: Job, *, cut_seen: bool, text: Callable[[Tokens], st
         prompt_tokens=length,
         matched_tokens=matched,
         reason=reason,
-        engine_tokens=min(plan.resident, unmoved),
-        ram_tokens=max(0, unmoved - plan.resident),
+        engine_tokens=min(plan.resident, held),
+        ram_tokens=max(0, held - plan.resident),
+        disk_tokens=unmoved - held,
         shift_tokens=plan.reused - unmoved,
         approximate=shift is not None
-        or any(span.approximate and span.start < plan.resume for span in plan.match.spans),
+        or any(span.approximate and span.start < held for span in plan.match.spans),
         prompt_text=prompt_text,
         cached_text=cached_text,
     )

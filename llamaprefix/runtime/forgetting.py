@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from llamaprefix.core.span import Span
+from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.guard import Guard
@@ -17,25 +17,54 @@ def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
             executor,
             lambda h: h.namespace == namespace and common_prefix(h.tokens, prefix) == len(prefix),
         )
-        tree = executor.tree
-        if (root := tree.roots.get(namespace)) is None:
-            return 0
-        match = tree.match(namespace, prefix)
-        # An aside may repeat the prefix, or carry traces of it, without matching it.
-        tops = [c for span in (root, *match.spans) for c in span.children.values() if c.key < 0]
-        if not len(prefix):
-            tops = list(root.children.values())
-        elif match.length == len(prefix):
-            tops.append(_top_of_own_part(match.spans[-1]))
-        before = _count_tokens(root)
-        for top in tops:
-            if not top.removed:
-                executor.discard(top)
+        removed = _forget_held(executor, namespace, prefix)
         if guard.chats is not None:
             guard.chats.purge()
-        return before - _count_tokens(root)
+        if guard.persister is None:
+            return removed
+
+        def shorten(blob: Blob, start: int, end: int) -> Blob:
+            guard.reclaim()
+            executor.isolate(None)
+            return executor.shorten(blob, start, end)
+
+        guard.persister.write()
+        disk = guard.persister.disk
+        if not len(prefix):
+            disk.clear(namespace)
+            return removed
+        keep = executor.tree.match(namespace, prefix).length
+        return max(removed, disk.forget(namespace, prefix, keep, shorten))
 
     return guard.run(work, reclaim=False)
+
+
+def forget_all(guard: Guard) -> None:
+    def work(executor: Executor) -> None:
+        guard.pins.release(executor, lambda hold: True)
+        guard.start_afresh()
+        if guard.persister is not None:
+            guard.persister.write()
+            guard.persister.disk.clear(None)
+
+    guard.run(work, reclaim=False)
+
+
+def _forget_held(executor: Executor, namespace: str, prefix: Tokens) -> int:
+    if (root := executor.tree.roots.get(namespace)) is None:
+        return 0
+    match = executor.tree.match(namespace, prefix)
+    # An aside may repeat the prefix, or carry traces of it, without matching it.
+    tops = [c for span in (root, *match.spans) for c in span.children.values() if c.key < 0]
+    if not len(prefix):
+        tops = list(root.children.values())
+    elif match.length == len(prefix):
+        tops.append(_top_of_own_part(match.spans[-1]))
+    before = _count_tokens(root)
+    for top in tops:
+        if not top.removed:
+            executor.discard(top)
+    return before - _count_tokens(root)
 
 
 def _top_of_own_part(span: Span) -> Span:

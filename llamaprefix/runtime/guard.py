@@ -20,7 +20,9 @@ from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
 from llamaprefix.runtime import recovery
 from llamaprefix.runtime.audit import audit_records
 from llamaprefix.runtime.executor import Executor
+from llamaprefix.runtime.persister import Persister
 from llamaprefix.runtime.pins import Pins
+from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.ram import RamTier
 
 log = logging.getLogger("llamaprefix")
@@ -35,10 +37,13 @@ class Guest:
 
 
 class Guard:
-    def __init__(self, engine: Engine, pool: Pool, ram_bytes: int, *, shift: bool) -> None:
+    def __init__(
+        self, engine: Engine, pool: Pool, ram_bytes: int, disk: DiskTier | None, *, shift: bool
+    ) -> None:
         self.lock = threading.RLock()
         self.closed = False
-        self.executor = Executor(engine, RamTier(pool, ram_bytes, FavourChats()))
+        self.executor = Executor(engine, RamTier(pool, ram_bytes, FavourChats()), disk)
+        self.persister = Persister(disk) if disk else None
         self.pins = Pins()
         self.chats = RecentChats() if shift else None
         self.guest: weakref.ref[Guest] | None = None  # set while the engine is lent
@@ -71,8 +76,10 @@ class Guard:
         """A request has ended. This takes no lock, since the garbage collector may call it."""
         if not cursor.finished:
             cursor.finished = True
-            if self.chats is not None or not cursor.store:
+            if cursor.tip and (self.chats or self.persister or not cursor.store):
                 self._finished.append(cursor)
+            if self.persister is not None:
+                self.persister.wake()
 
     def reclaim(self) -> None:
         """Take the engine back from a guest, if it is lent."""
@@ -88,6 +95,17 @@ class Guard:
         if self.guest is None and recovery.was_tampered_with(self.executor):
             log.warning("other code has used the context; what the engine held is dropped")
             recovery.abandon_engine(self.executor)
+
+    def persist(self, cursor: Cursor) -> None:
+        """Send what the cursor has decoded on its way to the disk, if there is one."""
+        if self.persister is not None and cursor.store and cursor.tip is not None:
+            self.persister.waiting.append(cursor.tip)
+            self.collect()
+
+    def collect(self) -> None:
+        if self.persister is not None and self.persister.waiting:
+            self.notice_tampering()
+            self.persister.collect(self.executor)
 
     def discard_private(self, cursor: Cursor) -> None:
         """Remove what a request with `store=False` has decoded."""
@@ -107,8 +125,10 @@ class Guard:
         ram = RamTier(old.held.pool, old.ram.budget, old.ram.policy)
         ram.evictions = old.ram.evictions
         self.pins.lapse()
+        if self.persister is not None:
+            self.persister.waiting.clear()
         self.chats = self.chats and RecentChats()
-        self.executor = Executor(old.engine, ram)
+        self.executor = Executor(old.engine, ram, old.disk)
         old.tree.free()
 
     def close(self) -> None:
@@ -122,8 +142,10 @@ class Guard:
         if not cursor.store:
             self.notice_tampering()
             self.discard_private(cursor)
-        elif self.chats is not None and self._is_current(cursor.tip):
-            self.chats.remember(cursor)
+        elif self._is_current(cursor.tip):
+            if self.chats is not None:
+                self.chats.remember(cursor)
+            self.persist(cursor)
 
     def _is_current(self, span: Span | None) -> bool:
         """Whether `span` is of this tree, and not of one from before `start_afresh`."""

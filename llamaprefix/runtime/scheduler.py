@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import Demand, Plan
@@ -43,6 +44,10 @@ class Scheduler:
     def evaluate(self, cursor: Cursor, job: Job) -> None:
         """Run `job` to its end, one batch at a time."""
         cursor.finished = False
+        if job.is_prompt and self.guard.persister is not None:
+            self.guard.persister.start(
+                partial(self.guard.run, lambda _: self.guard.collect(), reclaim=False)
+            )
         if job.is_prompt and job.is_request:
             self._mend_pins()
         failures = 0
@@ -138,7 +143,7 @@ class Scheduler:
 
     def _plan(self, executor: Executor, cursor: Cursor, job: Job) -> tuple[Plan, Report | None]:
         started = time.perf_counter()
-        held, chats = executor.held, self.guard.chats
+        held, chats, persister = executor.held, self.guard.chats, self.guard.persister
         self.guard.notice_tampering()
 
         opens = job.is_prompt and job.report is None
@@ -150,10 +155,23 @@ class Scheduler:
             cursor.keys, cutout = lineage.keys, lineage.cutout
             if cutout is not None and held.pool.can_shift and cursor.store:
                 demand = replace(demand, cutout=cutout)
-        plan = Planner(held, executor.ram.policy, executor.ram.budget).plan(cursor, demand)
+        planner = Planner(held, executor.ram.policy, executor.ram.budget)
+        plan = planner.plan(cursor, demand)
+        if (
+            persister is not None
+            and job.admissions == 0
+            and plan.reused < demand.limit
+            and not plan.shift
+        ):
+            demand = replace(
+                demand, stored=persister.find(cursor.namespace, job.tokens, plan.reused)
+            )
+            plan = planner.plan(cursor, demand)
         if not opens:
             return plan, None
-        report = explain(plan, job, cut_seen=cutout is not None, text=self._text)
+        report = explain(
+            plan, job, on_disk=demand.stored.length, cut_seen=cutout is not None, text=self._text
+        )
         return plan, replace(report, plan_seconds=time.perf_counter() - started)
 
     def _admit(self, executor: Executor, cursor: Cursor, job: Job) -> Branch:
@@ -171,7 +189,8 @@ class Scheduler:
             executor.reopen(branch)
         is_long = job.admissions == 0 and len(job.tokens) - job.position >= _LEAST_SHARED
         if report is not None or is_long:
-            self._place_checkpoints(executor, branch, plan, job, store=cursor.store)
+            parting = report.matched_tokens if report else plan.match.length
+            self._place_checkpoints(executor, branch, job, parting, store=cursor.store)
         job.position = branch.length
         job.admissions += 1
         if report is not None:
@@ -183,16 +202,18 @@ class Scheduler:
         return branch
 
     def _place_checkpoints(
-        self, executor: Executor, branch: Branch, plan: Plan, job: Job, *, store: bool
+        self, executor: Executor, branch: Branch, job: Job, parting: int, *, store: bool
     ) -> None:
-        if not (executor.memory.needs_checkpoints and executor.ram.budget and store):
+        if not (
+            executor.memory.needs_checkpoints and store and (executor.ram.budget or executor.disk)
+        ):
             return
-        length, parting = len(job.tokens), plan.match.length
-        job.stops = dict.fromkeys(sparse_checkpoints(plan.resume, length, self.n_ctx), True)
+        length = len(job.tokens)
+        job.stops = dict.fromkeys(sparse_checkpoints(branch.length, length, self.n_ctx), True)
         job.stops |= {job.stable: False, length - 1: False}
-        if plan.resume + _LEAST_SHARED <= parting < length:
+        if branch.length + _LEAST_SHARED <= parting < length:
             job.stops[parting] = False
-        elif plan.resume == parting >= _LEAST_SHARED:
+        elif branch.length == parting >= _LEAST_SHARED:
             executor.checkpoint(branch)
 
     def _decode(self, executor: Executor, branch: Branch, cursor: Cursor, job: Job) -> None:
@@ -208,5 +229,8 @@ class Scheduler:
             job.logits = logits[-1].copy()
         job.position = stop
         job.decode_seconds += time.perf_counter() - started
-        if stop in job.stops and executor.checkpoint(branch) and job.stops[stop]:
-            executor.ram.mark_spare(branch.tip)
+        if stop in job.stops:
+            if not executor.checkpoint(branch) and self.guard.persister is not None:
+                self.guard.persister.collect_tip(executor, branch)
+            if job.stops[stop]:
+                executor.ram.mark_spare(branch.tip)

@@ -18,7 +18,7 @@ from hypothesis.stateful import (
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
 from llamaprefix.engine.context import Engine
-from llamaprefix.testing import tiny_model
+from llamaprefix.testing import KINDS, tiny_model
 from tests.support import MODELS, QUIET, TOLERANCE, Recorder, fault, text, wrapped
 
 N_CTX = 512
@@ -60,6 +60,14 @@ class Traffic(RuleBasedStateMachine):
         self.llm = Llama(
             self.path, n_ctx=N_CTX, n_batch=n_batch, prefix_cache=cache, **QUIET, **self.settings
         )
+
+    @precondition(lambda self: "directory" in self.cache)
+    @rule()
+    def restart(self):
+        state = self.llm.__getstate__()
+        self.teardown()
+        self.llm, self.streams, self.pins = Llama.__new__(Llama), [], []
+        self.llm.__setstate__(state)
 
     def teardown(self):
         if self.llm is not None:
@@ -233,6 +241,13 @@ def test_any_traffic_equals_cold_with_quantised_state(kind):
 )
 def test_any_deterministic_traffic_equals_cold_bit_for_bit(kind, settings):
     run(kind, cache={"deterministic": True}, tolerance=0, **settings)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cache", [{"shift": True}, {"disk": "1MB"}], ids=["shift", "small"])
+def test_any_traffic_equals_cold_across_restarts(kind, cache, tmp_path):
+    run(kind, cache={"directory": tmp_path, **cache})
 
 
 @pytest.mark.heals

@@ -1,0 +1,51 @@
+"""All but the weights that shapes a model's state, for the key under which it is stored."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import llama_cpp
+from llama_cpp import llama_cpp as api
+
+from llamaprefix.engine.settings import original_context
+
+_SETTINGS = (
+    "attention_type",
+    "flash_attn_type",
+    "rope_freq_base",
+    "rope_freq_scale",
+    "rope_scaling_type",
+    "type_k",
+    "type_v",
+    "yarn_attn_factor",
+    "yarn_beta_fast",
+    "yarn_beta_slow",
+    "yarn_ext_factor",
+    "yarn_orig_ctx",
+)
+_VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")
+
+
+def describe(
+    ctx: api.llama_context_p,
+    params: api.llama_context_params,
+    overrides: Mapping[str, Any] | None,
+    lora_scale: float | None,
+    *,
+    deterministic: bool,
+) -> bytes:
+    original = original_context(api.llama_get_model(ctx))
+    facts = {name: getattr(params, name) for name in _SETTINGS} | {
+        "engine": [llama_cpp.__version__, api.LLAMA_STATE_SEQ_VERSION, sys.byteorder],
+        "environment": [os.environ.get(name) for name in _VARIABLES],
+        "overrides": overrides or {},
+        "lora_scale": lora_scale,
+        "long_rope": 0 < original < api.llama_n_ctx(ctx),
+        # Bits are the same only on the same kernels.
+        "deterministic": deterministic and api.llama_print_system_info().decode(),
+    }
+    return json.dumps(facts, sort_keys=True).encode()

@@ -1,0 +1,151 @@
+"""A store's folder, shared by any number of processes. docs/disk.md gives the format.
+
+SQLite's write lock orders all changes. A file is complete before its row is committed, and is
+deleted before its row is, so a killed writer leaves at most one stray file, which `pending` names.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from llamaprefix.core.span import Blob
+from llamaprefix.errors import StoreError
+from llamaprefix.store.files import Files, private
+from llamaprefix.store.index import SCHEMA, Index, Row
+
+log = logging.getLogger("llamaprefix")
+
+FOLDER = "llamaprefix-v1"  # a later format takes another folder, and leaves this one be
+_READ_SECONDS, _WRITE_SECONDS = 2, 60
+_NOT_DAMAGE = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "NOMEM", "PERM")
+
+
+class Directory:
+    def __init__(self, parent: str | os.PathLike[str]) -> None:
+        self.folder = Path(parent).expanduser().absolute() / FOLDER
+        self.files = Files(self.folder)
+        self._index = self.folder / "index.sqlite3"
+        self._pending = self.folder / "pending"
+        self.generation = 1  # rises whenever this process finds that stored state was lost
+
+    @classmethod
+    def open(cls, parent: str | os.PathLike[str]) -> Directory:
+        """Make sure that there is a store, and that it can be written."""
+        directory = cls(parent)
+        with contextlib.suppress(StoreError), directory.writing():  # heals a damaged index
+            pass
+        with directory.writing():
+            directory._pending.touch(0o600)
+        return directory
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Index]:
+        with self._connection(_READ_SECONDS) as db:
+            db.execute("BEGIN")
+            if not Index(db).scalar("PRAGMA schema_version"):
+                raise StoreError(f"{self.folder} has no index yet")
+            yield Index(db)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Index]:
+        """One transaction. It makes the store, or makes it anew, if need be."""
+        with self._connection(_WRITE_SECONDS, create=True) as db:
+            # Checksums catch what a power cut leaves, so nothing waits for the device.
+            db.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = ON")
+            if not self._index.stat().st_size:
+                db.execute("PRAGMA auto_vacuum = FULL")
+            db.execute("BEGIN IMMEDIATE")
+            index = Index(db)
+            if not index.scalar("SELECT count(*) FROM sqlite_master"):
+                for statement in SCHEMA:
+                    db.execute(statement)
+                self.sweep(index)
+                self.generation += 1
+            self._settle_pending(index)
+            yield index
+            db.execute("COMMIT")
+
+    def add(self, index: Index, row: Row, blob: Blob, model: bytes, scope: bytes) -> int:
+        """At most once in a transaction."""
+        inserted = index.insert(row, model, scope)
+        with open(self._pending, "wb", opener=private) as pending:
+            pending.write(row.address + str(inserted).encode())
+        try:
+            self.files.write(row.address, blob)
+        except OSError:
+            self.files.delete(row.address)
+            raise
+        return inserted
+
+    def delete(self, index: Index, rows: Iterable[Row]) -> list[Row]:
+        """Delete the rows and all that continues them, deepest first. Returns what went."""
+        doomed = {row.id: row for row in rows}
+        stack = list(doomed)
+        while stack:
+            children = [
+                row for row in index.rows("parent = ?", stack.pop()) if row.id not in doomed
+            ]
+            doomed |= {row.id: row for row in children}
+            stack += (row.id for row in children)
+        gone = sorted(doomed.values(), key=lambda row: -row.start)
+        for row in gone:
+            self.files.delete(row.address)
+            index.delete(row)
+        return gone
+
+    def shrink(self, index: Index, budget: int, spare_from: int) -> bool:
+        """Evict the least recently used, tails first, but nothing used since `spare_from`."""
+        while index.total_bytes() > budget:
+            if not (oldest := index.rows("used < ? ORDER BY used, start DESC LIMIT 1", spare_from)):
+                return False
+            self.delete(index, oldest)
+        return True
+
+    def sweep(self, index: Index) -> int:
+        """Delete our files that have no row. Returns how many."""
+        strays = set(self.files.addresses()) - {row.address for row in index.rows("1")}
+        for stray in strays:
+            self.files.delete(stray)
+        return len(strays)
+
+    def _settle_pending(self, index: Index) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            note = self._pending.read_bytes()
+            address, number = note[:16], note[16:34]
+            if number.isdigit() and address not in (
+                r.address for r in index.rows("id = ?", int(number))
+            ):
+                self.files.delete(address)
+            self._pending.unlink()
+
+    @contextlib.contextmanager
+    def _connection(self, patience: float, *, create: bool = False) -> Iterator[sqlite3.Connection]:
+        """One for each transaction, so that threads, forks and a new index need no care."""
+        try:
+            if create and not self._index.exists():
+                self.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+                self.folder.mkdir(0o700, exist_ok=True)
+                with contextlib.suppress(FileExistsError):
+                    os.close(private(self._index, os.O_CREAT | os.O_EXCL))
+            uri = f"{self._index.as_uri()}?mode=rw"
+            with contextlib.closing(
+                sqlite3.connect(uri, patience, isolation_level=None, uri=True)
+            ) as db:
+                yield db
+        except StoreError:
+            raise
+        except (sqlite3.Error, UnicodeDecodeError, MemoryError, OverflowError) as error:
+            name = getattr(error, "sqlite_errorname", "")
+            if not any(name.startswith(f"SQLITE_{code}") for code in _NOT_DAMAGE):
+                log.warning("the index in %s is damaged; the store starts again", self.folder)
+                self.generation += 1
+                with contextlib.suppress(OSError):
+                    os.truncate(self._index, 0)
+            raise StoreError(f"can't use the index in {self.folder}: {error}") from error
+        except OSError as error:
+            raise StoreError(f"can't use {self.folder}: {error}") from error

@@ -1,0 +1,199 @@
+"""The disk tier: one model's part of a store."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from llamaprefix.core.plan import Piece, Stored
+from llamaprefix.core.span import Blob, Span
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.errors import StateError, StoreError
+from llamaprefix.store.addresses import Pages, page_start, scope_of
+from llamaprefix.store.directory import Directory
+from llamaprefix.store.files import HEADER_BYTES
+from llamaprefix.store.index import Index, Row
+
+log = logging.getLogger("llamaprefix")
+
+_INDEX_GROWTH = 8 * 4096  # one more row can split a page of the table and of each index
+
+Shorten = Callable[[Blob, int, int], Blob]  # a block, its start and its new end
+
+
+@dataclass(eq=False)
+class Parcel:
+    """State of `tokens` on its way to disk, by (start, end), in order of start."""
+
+    namespace: str
+    tokens: Tokens
+    blobs: dict[tuple[int, int], Blob] = field(default_factory=dict)
+    tip: Span | None = None  # where the tokens end in the tree, unless more are to follow
+
+    @property
+    def nbytes(self) -> int:
+        return self.tokens.nbytes + sum(blob.nbytes for blob in self.blobs.values())
+
+
+class DiskTier:
+    def __init__(self, directory: Directory, model: bytes, name: str, budget: int) -> None:
+        self.budget = budget
+        self._directory = directory
+        self._model = model
+        self._name = name
+
+    @property
+    def generation(self) -> int:
+        """What was written in an earlier one may have been lost to damage since."""
+        return self._directory.generation
+
+    def find(self, namespace: str, tokens: Tokens) -> Stored:
+        """What is stored of `tokens`. A store that can't be read holds nothing."""
+        pages = self._pages(namespace, tokens)
+        try:
+            with self._directory.reading() as index:
+                chain = index.chain(pages)
+                checkpoints = index.checkpoints(pages, chain)
+        except StoreError as error:
+            log.debug("%s", error)
+            return Stored()
+        pieces = [
+            tuple(Piece(row.id, row.address, row.start, row.end) for row in rows)
+            for rows in (chain.blocks, checkpoints)
+        ]
+        return Stored(chain.length, *pieces)
+
+    def load(self, piece: Piece, use: Callable[[Blob], object]) -> None:
+        """A piece that is damaged or refused leaves the store, with all that continues it."""
+        try:
+            use(self._directory.files.read(piece.address))
+        except StateError:
+            self._directory.generation += 1
+            with contextlib.suppress(StoreError), self._directory.writing() as index:
+                rows = index.rows("id = ?", piece.id)
+                self._directory.delete(index, (r for r in rows if r.address == piece.address))
+            raise
+
+    def write(self, parcel: Parcel) -> bool:
+        """Returns False if the budget, or another process, left no place for all of it."""
+        pages, now = self._pages(parcel.namespace, parcel.tokens), time.time_ns()
+        with self._directory.writing() as index:
+            index.db.execute(
+                "INSERT OR IGNORE INTO models VALUES (?, ?)", (self._model, self._name)
+            )
+            chain = index.chain(pages)
+            used = [*chain.blocks, *index.checkpoints(pages, chain)[-1:]]
+            index.db.executemany(
+                "UPDATE objects SET used = ? WHERE id = ?", ((now, r.id) for r in used)
+            )
+        for (start, end), blob in parcel.blobs.items():
+            row = Row(
+                0,
+                0,
+                pages.page(end),
+                pages.path(end),
+                start,
+                end,
+                False,
+                HEADER_BYTES + blob.nbytes,
+                now,
+            )
+            with self._directory.writing() as index:
+                if not self._add(index, pages, row, blob):
+                    return False
+        if parcel.tip is not None and parcel.tip.warmed:
+            with self._directory.writing() as index:
+                for row in index.chain(pages).blocks[-1:]:
+                    index.db.execute("UPDATE objects SET warmed = 1 WHERE id = ?", (row.id,))
+        return True
+
+    def size(self) -> int:
+        """Of the whole store, every model's part included."""
+        with contextlib.suppress(StoreError), self._directory.reading() as index:
+            return index.total_bytes()
+        return 0
+
+    def clear(self, namespace: str | None) -> None:
+        """Delete one namespace of this model, or all of them."""
+        with self._directory.writing() as index:
+            if namespace is None:
+                rows = index.rows("model = ?", self._model)
+            else:
+                rows = index.rows("scope = ?", scope_of(self._model, namespace))
+            self._directory.delete(index, rows)
+
+    def forget(self, namespace: str, prefix: Tokens, keep: int, shorten: Shorten) -> int:
+        """Delete all that starts with `prefix`, and the prefix back to `keep` or to a fork.
+
+        Returns the tokens removed. Each step is a transaction, since it may write a file.
+        """
+        pages, removed = self._pages(namespace, prefix), 0
+        while True:
+            with self._directory.writing() as index:
+                if not (tops := index.starting_with(pages)):
+                    return removed
+                row = max(tops, key=lambda top: top.start)
+                goes_on = index.rows("parent = ? AND start >= ?", row.id, len(prefix))
+                removed += sum(r.end - r.start for r in self._directory.delete(index, goes_on))
+                removed += self._cut_back(index, pages, row, keep, shorten)
+
+    def _cut_back(self, index: Index, pages: Pages, row: Row, keep: int, shorten: Shorten) -> int:
+        """Cut the block, and then those before it, back to what something else needs."""
+        removed, directory = 0, self._directory
+        while True:
+            forks = (child.start for child in index.rows("parent = ? AND start < end", row.id))
+            needed = min(max(keep, row.start, *forks), len(pages.tokens) - 1)
+            if needed >= row.end:
+                return removed
+            if needed > row.start:
+                return removed + self._shorten(index, pages, row, needed, shorten)
+            removed += sum(r.end - r.start for r in directory.delete(index, [row]))
+            parents = index.rows("id = ? AND end = ? AND NOT warmed", row.parent, row.start)
+            if not parents:
+                return removed
+            row = parents[0]
+
+    def _shorten(self, index: Index, pages: Pages, row: Row, end: int, shorten: Shorten) -> int:
+        directory = self._directory
+        try:
+            blob = shorten(directory.files.read(row.address), row.start, end)
+        except StateError:
+            return sum(r.end - r.start for r in directory.delete(index, [row]))
+        directory.delete(index, index.rows("parent = ? AND start > ?", row.id, end))
+        directory.files.delete(row.address)
+        index.delete(row)
+        path = row.path[: 4 * (end - page_start(row.start))]
+        shorter = replace(row, path=path, end=end, nbytes=HEADER_BYTES + blob.nbytes)
+        directory.add(index, shorter, blob, self._model, pages.scope)
+        return row.end - end
+
+    def _add(self, index: Index, pages: Pages, row: Row, blob: Blob) -> bool:
+        """Another process may have stored it, or evicted what it continues, since it was copied."""
+        parent = None
+        if row.start:
+            parent, length = index.block_before(pages, row.start)
+            if parent is None or length < row.start:
+                return False
+        if row.start < row.end:
+            is_stored = index.block_before(pages, row.end)[1] == row.end
+        else:
+            assert parent is not None
+            is_stored = bool(
+                index.rows("parent = ? AND start = end AND end = ?", parent.id, row.end)
+            )
+        if is_stored:
+            return True
+        slack = 2 * len(row.path) + _INDEX_GROWTH
+        if not self._directory.shrink(index, self.budget - row.nbytes - slack, row.used):
+            return False
+        if parent is not None and not index.rows("id = ?", parent.id):
+            return False
+        row = replace(row, parent=parent.id if parent else 0)
+        self._directory.add(index, row, blob, self._model, pages.scope)
+        return True
+
+    def _pages(self, namespace: str, tokens: Tokens) -> Pages:
+        return Pages(scope_of(self._model, namespace), tokens)

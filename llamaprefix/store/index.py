@@ -1,0 +1,158 @@
+"""The queries on a store's SQLite index. A row is a hint: only its file's checksum is trusted."""
+
+from __future__ import annotations
+
+import sqlite3
+from dataclasses import dataclass
+from typing import Any
+
+from llamaprefix.core.span import BLOCK_TOKENS
+from llamaprefix.store.addresses import Pages, address, page_start
+
+SCHEMA = (
+    """CREATE TABLE objects (
+        id INTEGER PRIMARY KEY, parent INTEGER, page BLOB, path BLOB, start INTEGER, end INTEGER,
+        warmed INTEGER, model BLOB, scope BLOB, bytes INTEGER, used INTEGER)""",
+    "CREATE INDEX blocks_by_path ON objects (page, path) WHERE start < end",
+    "CREATE INDEX checkpoints_by_block ON objects (parent) WHERE start = end",
+    "CREATE INDEX objects_by_parent ON objects (parent)",
+    "CREATE INDEX objects_by_age ON objects (used, start DESC)",
+    "CREATE TABLE total (bytes INTEGER)",
+    "INSERT INTO total VALUES (0)",
+    "CREATE TABLE models (model BLOB PRIMARY KEY, name TEXT) WITHOUT ROWID",
+    "CREATE TABLE weights (identity TEXT PRIMARY KEY, digest BLOB) WITHOUT ROWID",
+)
+_COLUMNS = "id, parent, page, path, start, end, warmed, bytes, used"
+
+
+class DamagedIndex(sqlite3.DatabaseError):
+    """SQLite has no checksums, so this is damage that only the meaning of a row shows."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """A block of positions [start, end), or a checkpoint if the two are equal."""
+
+    id: int
+    parent: int  # the block that has position start - 1, or 0
+    page: bytes
+    path: bytes
+    start: int
+    end: int
+    warmed: int
+    nbytes: int
+    used: int
+
+    def __post_init__(self) -> None:
+        numbers = (self.id, self.parent, self.start, self.end, self.nbytes, self.used)
+        if not (
+            all(type(number) is int and number >= 0 for number in numbers)
+            and type(self.page) is type(self.path) is bytes
+            and 0 <= page_start(self.end - 1) <= self.start <= self.end
+            and len(self.path) == 4 * (self.end - page_start(self.end - 1))
+        ):
+            raise DamagedIndex("a row makes no sense")
+
+    @property
+    def address(self) -> bytes:
+        return address(self.page, self.start, self.path)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The blocks that cover a prompt's first `length` tokens. One may overlap the next."""
+
+    blocks: list[Row]
+    length: int
+
+
+class Index:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self.db = db
+
+    def rows(self, where: str, *values: object) -> list[Row]:
+        return [
+            Row(*row)
+            for row in self.db.execute(f"SELECT {_COLUMNS} FROM objects WHERE {where}", values)
+        ]
+
+    def scalar(self, query: str, *values: object) -> Any:
+        row = self.db.execute(query, values).fetchone()
+        return row and row[0]
+
+    def total_bytes(self) -> int:
+        """Of the files and of the index itself."""
+        files = self.scalar("SELECT bytes FROM total")
+        if type(files) is not int or files < 0:
+            raise DamagedIndex("the total makes no sense")
+        return files + int(self.scalar("PRAGMA page_count") * self.scalar("PRAGMA page_size"))
+
+    def chain(self, pages: Pages) -> Chain:
+        """The longest stored prefix, to the token."""
+        last, length = None, 0
+        while length < len(pages.tokens) and length % BLOCK_TOKENS == 0:
+            block, reach = self.block_before(pages, min(length + BLOCK_TOKENS, len(pages.tokens)))
+            if block is None:
+                break
+            last, length = block, reach
+        blocks, stop = [], length
+        while last is not None:
+            if not _covers(last, pages, stop):
+                raise DamagedIndex("a block is not where its child says")
+            blocks.append(last)
+            stop = last.start
+            last = self._parent(last) if stop else None
+        return Chain(blocks[::-1], length)
+
+    def checkpoints(self, pages: Pages, chain: Chain) -> list[Row]:
+        """Those on the chain's own path, in order."""
+        rows = (row for b in chain.blocks for row in self.rows("parent = ? AND start = end", b.id))
+        on_path = (row for row in rows if row.end <= chain.length and _is_of(row, pages, row.end))
+        return sorted(on_path, key=lambda row: row.end)
+
+    def starting_with(self, pages: Pages) -> list[Row]:
+        """The blocks in the prompt's last page that go through all of the prompt."""
+        end = len(pages.tokens)
+        path = pages.path(end)
+        where = "page = ? AND path >= ? AND path < ? AND start < end"
+        return self.rows(where, pages.page(end), path, path + b"\xff")
+
+    def insert(self, row: Row, model: bytes, scope: bytes) -> int:
+        """Returns the row's id, which is a new one if `row.id` is 0."""
+        values = (row.id or None, *list(vars(row).values())[1:], model, scope)
+        query = f"INSERT INTO objects ({_COLUMNS}, model, scope) VALUES ({', '.join('?' * 11)})"
+        inserted = self.db.execute(query, values).lastrowid
+        self.db.execute("UPDATE total SET bytes = bytes + ?", (row.nbytes,))
+        assert inserted is not None
+        return inserted
+
+    def delete(self, row: Row) -> None:
+        if self.db.execute("DELETE FROM objects WHERE id = ?", (row.id,)).rowcount:
+            self.db.execute("UPDATE total SET bytes = bytes - ?", (row.nbytes,))
+
+    def block_before(self, pages: Pages, end: int) -> tuple[Row | None, int]:
+        """How far the prompt is stored, up to `end` and within its page, and the block there."""
+        best, length = None, page_start(end - 1)
+        # In the order of paths, the longest match is a neighbour of the prompt's own path.
+        for side in ("path >= ? ORDER BY path", "path < ? ORDER BY path DESC"):
+            where = f"start < end AND page = ? AND {side} LIMIT 1"
+            for row in self.rows(where, pages.page(end), pages.path(end)):
+                if (agreed := min(end, pages.agreement(end, row.path))) > length:
+                    best, length = row, agreed
+        while best is not None and best.start >= length:  # the match ends in an ancestor of it
+            best = self._parent(best)
+        return best, length
+
+    def _parent(self, row: Row) -> Row:
+        if not (parents := self.rows("id = ? AND start < ?", row.parent, row.start)):
+            raise DamagedIndex("a block has lost its parent")
+        return parents[0]
+
+
+def _is_of(row: Row, pages: Pages, stop: int) -> bool:
+    """Whether the row, by its page and its path, is state of this prompt up to `stop`."""
+    return row.page == pages.page(stop) and pages.agreement(stop, row.path) >= stop
+
+
+def _covers(row: Row, pages: Pages, stop: int) -> bool:
+    return page_start(stop - 1) <= row.start < stop <= row.end and _is_of(row, pages, stop)
