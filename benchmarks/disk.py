@@ -115,7 +115,8 @@ def _open(folder: str) -> llamaprefix.Llama:
 def _fill_index(folder: str, blocks: int) -> None:
     """Rows without files: opening and looking up read none."""
     backend = _open(folder)._prefix_loaded.backend
-    assert backend is not None and (disk := backend.guard.executor.disk) is not None
+    disk = backend.guard.executor.disk if backend else None
+    assert disk is not None
     with disk._directory.writing() as index:
         for seed in range(blocks // _BLOCKS_PER_CHAT):
             pages, parent = Pages(scope_of(disk._model, ""), _chat(seed)), 0

@@ -40,7 +40,7 @@ class Directory:
         with contextlib.suppress(StoreError), directory.writing():  # heals a damaged index
             pass
         with directory.writing():
-            directory._pending.touch(0o600)
+            os.close(private(directory._pending, os.O_CREAT | os.O_WRONLY))
         return directory
 
     @contextlib.contextmanager

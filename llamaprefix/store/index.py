@@ -12,7 +12,7 @@ from llamaprefix.store.addresses import Pages, address, page_start
 SCHEMA = (
     """CREATE TABLE objects (
         id INTEGER PRIMARY KEY, parent INTEGER, page BLOB, path BLOB, start INTEGER, end INTEGER,
-        warmed INTEGER, model BLOB, scope BLOB, bytes INTEGER, used INTEGER)""",
+        warmed INTEGER, address BLOB, model BLOB, scope BLOB, bytes INTEGER, used INTEGER)""",
     "CREATE INDEX blocks_by_path ON objects (page, path) WHERE start < end",
     "CREATE INDEX checkpoints_by_block ON objects (parent) WHERE start = end",
     "CREATE INDEX objects_by_parent ON objects (parent)",
@@ -71,10 +71,11 @@ class Index:
         self.db = db
 
     def rows(self, where: str, *values: object) -> list[Row]:
-        return [
-            Row(*row)
-            for row in self.db.execute(f"SELECT {_COLUMNS} FROM objects WHERE {where}", values)
-        ]
+        found = self.db.execute(f"SELECT {_COLUMNS}, address FROM objects WHERE {where}", values)
+        rows = [(Row(*columns), stored) for *columns, stored in found]
+        if any(row.address != stored for row, stored in rows):
+            raise DamagedIndex("a row does not match its address")
+        return [row for row, _ in rows]
 
     def scalar(self, query: str, *values: object) -> Any:
         row = self.db.execute(query, values).fetchone()
@@ -119,8 +120,8 @@ class Index:
 
     def insert(self, row: Row, model: bytes, scope: bytes) -> int:
         """Returns the row's id, which is a new one if `row.id` is 0."""
-        values = (row.id or None, *list(vars(row).values())[1:], model, scope)
-        query = f"INSERT INTO objects ({_COLUMNS}, model, scope) VALUES ({', '.join('?' * 11)})"
+        values = (row.id or None, *list(vars(row).values())[1:], row.address, model, scope)
+        query = f"INSERT INTO objects ({_COLUMNS}, address, model, scope) VALUES (?{', ?' * 11})"
         inserted = self.db.execute(query, values).lastrowid
         self.db.execute("UPDATE total SET bytes = bytes + ?", (row.nbytes,))
         assert inserted is not None

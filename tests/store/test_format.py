@@ -20,7 +20,7 @@ from tests.support import ask, stock, text
 SCHEMA = """
     CREATE TABLE objects (
         id INTEGER PRIMARY KEY, parent INTEGER, page BLOB, path BLOB, start INTEGER, end INTEGER,
-        warmed INTEGER, model BLOB, scope BLOB, bytes INTEGER, used INTEGER);
+        warmed INTEGER, address BLOB, model BLOB, scope BLOB, bytes INTEGER, used INTEGER);
     CREATE TABLE total (bytes INTEGER);
     CREATE TABLE models (model BLOB PRIMARY KEY, name TEXT) WITHOUT ROWID;
     CREATE TABLE weights (identity TEXT PRIMARY KEY, digest BLOB) WITHOUT ROWID;
@@ -84,8 +84,21 @@ def test_a_store_of_format_1_opens(start, folder, kind):
             content = b"LLPFX\0\0\1" + xxhash.xxh3_128_digest(address + blob) + blob
             (folder / address.hex()[:2]).mkdir(exist_ok=True)
             (folder / address.hex()[:2] / f"{address.hex()}.state").write_bytes(content)
-            row = (parent + 1, parent, page, path, first, end, 0, model, scope, len(content), 1)
-            db.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+            row = (
+                parent + 1,
+                parent,
+                page,
+                path,
+                first,
+                end,
+                0,
+                address,
+                model,
+                scope,
+                len(content),
+                1,
+            )
+            db.execute("INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
         db.execute("INSERT INTO total SELECT sum(bytes) FROM objects")
 
     assert ask(start(kind).with_cache(namespace="acme"), [*tokens, 10]).report.disk_tokens == 300
