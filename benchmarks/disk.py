@@ -122,7 +122,7 @@ def _fill_index(folder: str, blocks: int) -> None:
             pages, parent = Pages(scope_of(disk._model, ""), _chat(seed)), 0
             for start in range(0, len(pages.tokens), BLOCK_TOKENS):
                 end = start + BLOCK_TOKENS
-                row = Row(0, parent, pages.page(end), pages.path(end), start, end, False, 0, seed)
+                row = Row(0, parent, pages.page(end), pages.path(end), start, end, 0, 0, seed)
                 parent = index.insert(row, disk._model, pages.scope)
 
 

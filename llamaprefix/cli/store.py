@@ -27,15 +27,14 @@ _reading = partial(track, description="Reading", console=notes, transient=True)
 
 
 def _existing(path: Path) -> Directory:
-    directory = Directory(path)
+    directory = Directory(path, heals=False)
     if not directory.folder.is_dir():
         raise StoreError(f"{path} holds no store of this version")
     return directory
 
 
 def _size(directory: Directory) -> int:
-    with directory.reading() as index:
-        return index.total_bytes()
+    return sum(path.stat().st_size for path in directory.folder.rglob("*") if path.is_file())
 
 
 @store.command("list")
@@ -79,8 +78,8 @@ def prune(
     with failing_as("can't prune"):
         budget = None if disk is None else parse_size("--disk", disk)
         _existing(directory)
-        opened = Directory.open(directory)
+        opened = Directory(directory)
         before = _size(opened)
-        upkeep.prune(opened, upkeep.damaged(opened, _reading), budget)
+        upkeep.prune(opened, _reading, budget)
         after = _size(opened)
     out.print(f"Freed {decimal(max(0, before - after))}; the store has {decimal(after)}.")

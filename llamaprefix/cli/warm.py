@@ -13,10 +13,11 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
-from llamaprefix.cli.output import failing_as, notes, out, printable
+from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries
 from llamaprefix.config import CacheConfig
 from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.prompts import Renderer
 from llamaprefix.errors import PromptError, StoreError
 from llamaprefix.report import Report
 
@@ -49,7 +50,10 @@ def warm(
     system: Annotated[
         bool, typer.Option("--system", help="Text files are system prompts.")
     ] = False,
-    n_ctx: Annotated[int, typer.Option(min=1, help="The longest prompt, in tokens.")] = 8192,
+    n_ctx: Annotated[
+        int,
+        typer.Option(min=1, help="The longest prompt. On LongRoPE models, as in the application."),
+    ] = 8192,
     n_gpu_layers: int = 0,
     namespace: _Text = None,
     chat_format: _Text = None,
@@ -82,6 +86,7 @@ def warm(
             if llm.prefix_cache is None:
                 raise PromptError("this model's kind of memory is not cached")
             reports = _warm_all(llm.with_cache(namespace=namespace or ""), entries)
+            _check_stored(llm, namespace or "", entries)
             size = llm.prefix_cache.stats().disk_bytes
     out.print(
         f"Warmed {len(reports):,} prompts of {sum(r.prompt_tokens for r in reports):,} tokens, "
@@ -101,7 +106,16 @@ def _warm_all(llm: Llama, entries: list[Entry]) -> list[Report]:
             try:
                 reports.append(cache.warm(entry.prompt, tools=entry.tools))
             except (ValueError, TypeError, KeyError, jinja2.TemplateError) as error:
-                raise PromptError(f"{printable(entry.place)}: {error}") from error
-            if not cache.flush():
-                raise StoreError(f"{printable(entry.place)} does not fit the disk, or --disk")
+                raise PromptError(f"{entry.place}: {error}") from error
+            cache.flush()
     return reports
+
+
+def _check_stored(llm: Llama, namespace: str, entries: list[Entry]) -> None:
+    """A later prompt may have evicted an earlier one."""
+    disk, renderer = llm._prefix_frames.backend.guard.executor.disk, Renderer(llm)
+    assert disk is not None
+    for entry in entries:
+        tokens = renderer.prefix(entry.prompt, entry.tools)
+        if disk.find(namespace, tokens).length < len(tokens):
+            raise StoreError(f"{entry.place} does not fit the disk, or --disk, beside the others")

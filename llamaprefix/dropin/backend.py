@@ -18,6 +18,7 @@ from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import PromptError, StateError
 from llamaprefix.report import Reason, Report
 from llamaprefix.runtime import flushing
+from llamaprefix.runtime.forking import survive_forks
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lending import Lender
 from llamaprefix.runtime.options import Options
@@ -39,6 +40,7 @@ class Backend:
         self._decoded_uncached = 0
         if self.guard.persister is not None:
             atexit.register(self._flush_at_exit)
+            survive_forks(self.guard)
 
     def close(self, then: Callable[[], None]) -> None:
         persister = self.guard.persister

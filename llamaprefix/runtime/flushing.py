@@ -31,6 +31,7 @@ def _unwritten(guard: Guard, executor: Executor) -> list[Span]:
         return []
     guard.notice_tampering()
     persister.write()
+    persister.disk.notice_loss()
     persister.waiting.clear()
     tips = {exact_part(span) for span in executor.tree.spans() if not span.children}
     unwritten = (tip for tip in tips if tip and tip.written != persister.disk.generation)

@@ -6,6 +6,7 @@ from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.guard import Guard
+from llamaprefix.store.disk import DiskTier
 
 
 def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
@@ -20,7 +21,7 @@ def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
         removed = _forget_held(executor, namespace, prefix)
         if guard.chats is not None:
             guard.chats.purge()
-        if guard.persister is None:
+        if (disk := _settled_disk(guard)) is None:
             return removed
 
         def shorten(blob: Blob, start: int, end: int) -> Blob:
@@ -28,8 +29,6 @@ def forget(guard: Guard, namespace: str, prefix: Tokens) -> int:
             executor.isolate(None)
             return executor.shorten(blob, start, end)
 
-        guard.persister.write()
-        disk = guard.persister.disk
         if not len(prefix):
             disk.clear(namespace)
             return removed
@@ -43,11 +42,17 @@ def forget_all(guard: Guard) -> None:
     def work(executor: Executor) -> None:
         guard.pins.release(executor, lambda hold: True)
         guard.start_afresh()
-        if guard.persister is not None:
-            guard.persister.write()
-            guard.persister.disk.clear(None)
+        if (disk := _settled_disk(guard)) is not None:
+            disk.clear(None)
 
     guard.run(work, reclaim=False)
+
+
+def _settled_disk(guard: Guard) -> DiskTier | None:
+    """The disk tier, with no write still on its way that could undo a deletion."""
+    if guard.persister is not None:
+        guard.persister.write()
+    return guard.executor.disk
 
 
 def _forget_held(executor: Executor, namespace: str, prefix: Tokens) -> int:

@@ -96,6 +96,10 @@ class Guard:
             log.warning("other code has used the context; what the engine held is dropped")
             recovery.abandon_engine(self.executor)
 
+    def start_writer(self) -> None:
+        if (persister := self.persister) is not None:
+            persister.start(self.lock, lambda: self.run(lambda _: self.collect(), reclaim=False))
+
     def persist(self, cursor: Cursor) -> None:
         """Send what the cursor has decoded on its way to the disk, if there is one."""
         if self.persister is not None and cursor.store and cursor.tip is not None:

@@ -24,6 +24,7 @@ from llamaprefix.store.disk import DiskTier, Parcel
 log = logging.getLogger("llamaprefix")
 
 QUEUE_BYTES = 256 * 1024**2
+_PATIENCE = 0.5  # seconds
 
 
 class Persister:
@@ -32,17 +33,23 @@ class Persister:
         self.thread: threading.Thread | None = None
         self.waiting: deque[Span] = deque()  # ends of paths not yet copied
         self._parcels: deque[Parcel] = deque()
-        self._writing = threading.RLock()
+        self.writing = threading.RLock()
         self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._drained = threading.Event()
         self._accepted = True
 
-    def start(self, tick: Callable[[], object]) -> None:
-        """Run the thread, unless it is running. `tick` copies what is waiting, under the lock."""
-        if self.thread is None or not self.thread.is_alive():  # a fork has no threads
-            self.thread = threading.Thread(
-                target=self._work, args=[tick], name="llamaprefix-disk", daemon=True
-            )
-            self.thread.start()
+    def start(self, lock: threading.RLock, tick: Callable[[], object]) -> None:
+        """Run the thread, unless it is running. `tick` copies what is waiting, under `lock`."""
+        with lock:
+            if self.thread is None:
+                self.thread = threading.Thread(
+                    None, self._work, "llamaprefix-disk", [lock, tick], daemon=True
+                )
+                self.thread.start()
+
+    def after_fork(self) -> None:
+        """In the child, which has no writer yet."""
+        self.thread, self._bell, self._drained = None, queue.SimpleQueue(), threading.Event()
 
     def wake(self) -> None:
         """Takes no lock, since the garbage collector may call it."""
@@ -52,9 +59,10 @@ class Persister:
         self._bell.put(False)
 
     def find(self, namespace: str, tokens: Tokens, held: int) -> Stored:
-        """What the disk has of `tokens`. It waits for queued state that beats `held` tokens."""
+        """What the disk has of `tokens`. Queued state that beats `held` gets a moment to arrive."""
         if self._queued(namespace, tokens) > held:
-            self.write()
+            self.wake()
+            self._drained.wait(_PATIENCE)
         return self.disk.find(namespace, tokens)
 
     def collect(self, executor: Executor) -> None:
@@ -73,13 +81,14 @@ class Persister:
 
     def write(self) -> bool:
         """Write all copies, in the calling thread. Returns False if the disk refused the last."""
-        with self._writing:
+        with self.writing:
             while self._parcels:
                 parcel = self._parcels[0]
                 self._accepted = self._write(parcel)
                 for span in parcel.tip.ancestry() if self._accepted and parcel.tip else ():
                     span.written = self.disk.generation
                 self._parcels.popleft()
+            self._drained.set()
             return self._accepted
 
     def copy_now(self, executor: Executor, tip: Span) -> None:
@@ -89,15 +98,19 @@ class Persister:
             done = self._copy(executor, tip)
             done |= not self.write()
 
-    def _work(self, tick: Callable[[], object]) -> None:
+    def _work(self, lock: threading.RLock, tick: Callable[[], object]) -> None:
         while self._bell.get():
-            try:
+            self.write()
+            while not lock.acquire(timeout=0.02):  # its holder may be waiting for a write
                 self.write()
+            try:
                 tick()  # each copy rings the bell again
             except ClosedError:
                 return
             except LlamaPrefixError as error:
                 log.warning("state was not copied for the disk: %s", error)
+            finally:
+                lock.release()
 
     def _write(self, parcel: Parcel) -> bool:
         try:
@@ -149,6 +162,7 @@ class Persister:
         parcel.blobs = dict(sorted(parcel.blobs.items()))
         parcel.tokens, parcel.tip = tokens[:start], tip if start == tip.end else None
         self._parcels.append(parcel)
+        self._drained.clear()
         self.wake()
         return start == tip.end
 

@@ -11,7 +11,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import Demand, Plan
@@ -44,10 +43,8 @@ class Scheduler:
     def evaluate(self, cursor: Cursor, job: Job) -> None:
         """Run `job` to its end, one batch at a time."""
         cursor.finished = False
-        if job.is_prompt and self.guard.persister is not None:
-            self.guard.persister.start(
-                partial(self.guard.run, lambda _: self.guard.collect(), reclaim=False)
-            )
+        if job.is_prompt:
+            self.guard.start_writer()
         if job.is_prompt and job.is_request:
             self._mend_pins()
         failures = 0

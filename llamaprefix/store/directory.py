@@ -26,7 +26,8 @@ _NOT_DAMAGE = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "NOMEM
 
 
 class Directory:
-    def __init__(self, parent: str | os.PathLike[str]) -> None:
+    def __init__(self, parent: str | os.PathLike[str], *, heals: bool = True) -> None:
+        self._heals = heals
         self.folder = Path(parent).expanduser().absolute() / FOLDER
         self.files = Files(self.folder)
         self._index = self.folder / "index.sqlite3"
@@ -52,9 +53,9 @@ class Directory:
             yield Index(db)
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[Index]:
+    def writing(self, patience: float = _WRITE_SECONDS) -> Iterator[Index]:
         """One transaction. It makes the store, or makes it anew, if need be."""
-        with self._connection(_WRITE_SECONDS, create=True) as db:
+        with self._connection(patience, create=True) as db:
             # Checksums catch what a power cut leaves, so nothing waits for the device.
             db.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = ON")
             if not self._index.stat().st_size:
@@ -139,13 +140,13 @@ class Directory:
                 yield db
         except StoreError:
             raise
-        except (sqlite3.Error, UnicodeDecodeError, MemoryError, OverflowError) as error:
+        except (sqlite3.Error, UnicodeDecodeError, OverflowError) as error:
             name = getattr(error, "sqlite_errorname", "")
-            if not any(name.startswith(f"SQLITE_{code}") for code in _NOT_DAMAGE):
+            if self._heals and not any(name.startswith(f"SQLITE_{code}") for code in _NOT_DAMAGE):
                 log.warning("the index in %s is damaged; the store starts again", self.folder)
                 self.generation += 1
                 with contextlib.suppress(OSError):
                     os.truncate(self._index, 0)
             raise StoreError(f"can't use the index in {self.folder}: {error}") from error
-        except OSError as error:
+        except (OSError, MemoryError) as error:
             raise StoreError(f"can't use {self.folder}: {error}") from error

@@ -70,17 +70,24 @@ class DiskTier:
         """A piece that is damaged or refused leaves the store, with all that continues it."""
         try:
             use(self._directory.files.read(piece.address))
+        except StoreError as error:  # the process is short of something; the file may be sound
+            raise StateError(str(error)) from error
         except StateError:
             self._directory.generation += 1
-            with contextlib.suppress(StoreError), self._directory.writing() as index:
+            with contextlib.suppress(StoreError), self._directory.writing(patience=0.1) as index:
                 rows = index.rows("id = ?", piece.id)
                 self._directory.delete(index, (r for r in rows if r.address == piece.address))
             raise
 
     def write(self, parcel: Parcel) -> bool:
         """Returns False if the budget, or another process, left no place for all of it."""
-        pages, now = self._pages(parcel.namespace, parcel.tokens), time.time_ns()
+        pages = self._pages(parcel.namespace, parcel.tokens)
         with self._directory.writing() as index:
+            now = max(
+                time.time_ns(),
+                *(row.used + 1 for row in index.rows("1 ORDER BY used DESC LIMIT 1")),
+                0,
+            )
             index.db.execute(
                 "INSERT OR IGNORE INTO models VALUES (?, ?)", (self._model, self._name)
             )
@@ -97,18 +104,25 @@ class DiskTier:
                 pages.path(end),
                 start,
                 end,
-                False,
+                0,
                 HEADER_BYTES + blob.nbytes,
                 now,
             )
             with self._directory.writing() as index:
                 if not self._add(index, pages, row, blob):
                     return False
-        if parcel.tip is not None and parcel.tip.warmed:
-            with self._directory.writing() as index:
-                for row in index.chain(pages).blocks[-1:]:
-                    index.db.execute("UPDATE objects SET warmed = 1 WHERE id = ?", (row.id,))
-        return True
+        with self._directory.writing() as index:
+            chain = index.chain(pages)
+            is_whole = chain.length == len(parcel.tokens)
+            if is_whole and parcel.tip is not None and parcel.tip.warmed:
+                mark = "UPDATE objects SET warmed = max(warmed, ?) WHERE id = ?"
+                index.db.execute(mark, (chain.length, chain.blocks[-1].id))
+        return is_whole
+
+    def notice_loss(self) -> None:
+        """Start a new generation if the store was deleted."""
+        with contextlib.suppress(StoreError), self._directory.writing():
+            pass
 
     def size(self) -> int:
         """Of the whole store, every model's part included."""
@@ -134,24 +148,32 @@ class DiskTier:
         while True:
             with self._directory.writing() as index:
                 if not (tops := index.starting_with(pages)):
-                    return removed
+                    return removed + self._forget_stump(index, pages, keep, shorten)
                 row = max(tops, key=lambda top: top.start)
                 goes_on = index.rows("parent = ? AND start >= ?", row.id, len(prefix))
                 removed += sum(r.end - r.start for r in self._directory.delete(index, goes_on))
                 removed += self._cut_back(index, pages, row, keep, shorten)
+
+    def _forget_stump(self, index: Index, pages: Pages, keep: int, shorten: Shorten) -> int:
+        """Tails are evicted first, so only the start of the prompt may be left."""
+        chain = index.chain(pages)
+        if not chain.blocks or chain.blocks[-1].end != chain.length:
+            return 0
+        return self._cut_back(index, pages, chain.blocks[-1], keep, shorten)
 
     def _cut_back(self, index: Index, pages: Pages, row: Row, keep: int, shorten: Shorten) -> int:
         """Cut the block, and then those before it, back to what something else needs."""
         removed, directory = 0, self._directory
         while True:
             forks = (child.start for child in index.rows("parent = ? AND start < end", row.id))
-            needed = min(max(keep, row.start, *forks), len(pages.tokens) - 1)
+            warmed = row.warmed if row.warmed < len(pages.tokens) else 0
+            needed = min(max(keep, warmed, row.start, *forks), len(pages.tokens) - 1)
             if needed >= row.end:
                 return removed
             if needed > row.start:
                 return removed + self._shorten(index, pages, row, needed, shorten)
             removed += sum(r.end - r.start for r in directory.delete(index, [row]))
-            parents = index.rows("id = ? AND end = ? AND NOT warmed", row.parent, row.start)
+            parents = index.rows("id = ? AND end = ?", row.parent, row.start)
             if not parents:
                 return removed
             row = parents[0]
@@ -166,7 +188,9 @@ class DiskTier:
         directory.files.delete(row.address)
         index.delete(row)
         path = row.path[: 4 * (end - page_start(row.start))]
-        shorter = replace(row, path=path, end=end, nbytes=HEADER_BYTES + blob.nbytes)
+        shorter = replace(
+            row, path=path, end=end, warmed=min(row.warmed, end), nbytes=HEADER_BYTES + blob.nbytes
+        )
         directory.add(index, shorter, blob, self._model, pages.scope)
         return row.end - end
 
@@ -186,8 +210,9 @@ class DiskTier:
             )
         if is_stored:
             return True
-        slack = 2 * len(row.path) + _INDEX_GROWTH
-        if not self._directory.shrink(index, self.budget - row.nbytes - slack, row.used):
+        room = self.budget - row.nbytes - 2 * len(row.path) - _INDEX_GROWTH
+        spared = index.scalar("SELECT total(bytes) FROM objects WHERE used >= ?", row.used)
+        if spared > room or not self._directory.shrink(index, room, row.used):
             return False
         if parent is not None and not index.rows("id = ?", parent.id):
             return False

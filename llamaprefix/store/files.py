@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ import numpy as np
 import xxhash
 
 from llamaprefix.core.span import Blob
-from llamaprefix.errors import StateError
+from llamaprefix.errors import StateError, StoreError
 
 _MAGIC = b"LLPFX\x00\x00\x01"
 HEADER_BYTES = len(_MAGIC) + 16
@@ -50,7 +51,9 @@ class Files:
         try:
             content = np.fromfile(path, np.uint8)
         except OSError as error:
-            raise StateError(f"{path} can't be read: {error.strerror}") from error
+            passing = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+            message = f"{path} can't be read: {error.strerror}"
+            raise (StoreError if passing else StateError)(message) from error
         blob = content[HEADER_BYTES:]
         if content[:HEADER_BYTES].tobytes() != _header(address, blob):
             raise StateError(f"{path} is damaged")

@@ -39,12 +39,12 @@ class Row:
     path: bytes
     start: int
     end: int
-    warmed: int
+    warmed: int  # where a warmed prefix ends in it, or 0
     nbytes: int
     used: int
 
     def __post_init__(self) -> None:
-        numbers = (self.id, self.parent, self.start, self.end, self.nbytes, self.used)
+        numbers = (self.id, self.parent, self.start, self.end, self.warmed, self.nbytes, self.used)
         if not (
             all(type(number) is int and number >= 0 for number in numbers)
             and type(self.page) is type(self.path) is bytes

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from llamaprefix.errors import StateError
+from llamaprefix.errors import StateError, StoreError
 from llamaprefix.store.directory import Directory
 from llamaprefix.store.index import DamagedIndex, Row
+
+Track = Callable[[list[Row]], Iterable[Row]]  # shows progress
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def shares(directory: Directory) -> list[Share]:
     return [Share(*row) for row in rows]
 
 
-def damaged(directory: Directory, track: Callable[[list[Row]], Iterable[Row]]) -> dict[Row, str]:
+def damaged(directory: Directory, track: Track) -> dict[Row, str]:
     """Read every file, and say what is wrong with each bad one. A damaged index raises."""
     with directory.reading() as index:
         rows = index.rows("1")
@@ -55,11 +57,18 @@ def damaged(directory: Directory, track: Callable[[list[Row]], Iterable[Row]]) -
     return {row: fault for row, fault in faults.items() if row.address in stored}
 
 
-def prune(directory: Directory, bad: Iterable[Row], budget: int | None) -> None:
-    """Delete the `bad` rows, stray files, and the least recently used beyond `budget`."""
-    addresses = {row.address for row in bad}
+def prune(directory: Directory, track: Track, budget: int | None) -> None:
+    """Delete damaged and stray files, and the least recently used beyond `budget`."""
+    try:
+        with directory.writing() as index:
+            index.db.execute(
+                "UPDATE total SET bytes = (SELECT coalesce(sum(bytes), 0) FROM objects)"
+            )
+        bad = {row.address for row in damaged(directory, track)}
+    except StoreError:  # a damaged index has now been emptied, and any other fault comes again
+        bad = set()
     with directory.writing() as index:
-        directory.delete(index, (row for row in index.rows("1") if row.address in addresses))
+        directory.delete(index, (row for row in index.rows("1") if row.address in bad))
         if budget is not None:
             directory.shrink(index, budget, spare_from=2**63 - 1)
         directory.sweep(index)

@@ -1,4 +1,6 @@
+import contextlib
 import json
+import sqlite3
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -60,6 +62,12 @@ def test_a_warmed_directory_serves_the_first_request(warm, load, tmp_path, kind,
         ("a.txt", "hello".encode("utf-16"), [], "save it as UTF-8"),
         ("a.txt", " \n", [], "is empty"),
         ("a.txt", "a" * 300, ["--n-ctx", 256], "exceed context window"),
+        (
+            "a.json",
+            json.dumps([[user(c * 200)] for c in "ab"]),
+            ["--disk", "400KB"],
+            "does not fit",
+        ),
         ("a.txt", "a" * 300, ["--disk", "100KB"], "does not fit"),
     ],
     ids=lambda value: str(value)[:12],
@@ -125,3 +133,18 @@ def test_list_verify_and_prune(warm, tmp_path):
 def test_a_folder_that_is_no_store_is_left_as_it_is(tmp_path, command):
     code, output = run("store", command, tmp_path)
     assert (code, "holds no store" in output, list(tmp_path.iterdir())) == (1, True, [])
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("damage", "left"), [("total SET bytes = 1", 3), ("objects SET start = 7", 0)]
+)
+def test_verify_only_reports_a_damaged_index_and_prune_mends_it(warm, tmp_path, damage, left):
+    warm("a.txt", words(0, 600))
+    store, index = tmp_path / "kv", tmp_path / "kv" / "llamaprefix-v1" / "index.sqlite3"
+    with contextlib.closing(sqlite3.connect(index)) as db, db:
+        db.execute(f"UPDATE {damage}")
+    damaged = index.read_bytes()
+    assert (run("store", "verify", store)[0], index.read_bytes()) == (1, damaged)
+    assert run("store", "prune", store)[0] == run("store", "verify", store)[0] == 0
+    assert len(list(store.rglob("*.state"))) == left

@@ -159,16 +159,18 @@ def test_a_directory_that_turns_read_only_still_serves(start, monkeypatch):
         monkeypatch.setattr(module, "private", refuse)
     assert ask(llm, PROMPTS[1]).cached == 300
     assert not llm.prefix_cache.flush()
+    assert ask(llm, PROMPTS[0]).report.disk_tokens > 0
     with pytest.raises(StoreError):
         llm.prefix_cache.forget(PROMPTS[0])
     with pytest.raises(StoreError):
         start()
-    assert ask(llm, PROMPTS[0]).decoded == 1
 
 
 def test_a_directory_that_is_deleted_is_made_again(start, folder):
     llm = start()
-    shutil.rmtree(folder.parent)
     ask(llm, PROMPTS[0])
+    llm.prefix_cache.flush()
+    with llm._prefix_loaded.backend.guard.persister.writing:
+        shutil.rmtree(folder.parent)
     assert llm.prefix_cache.flush()
     assert ask(start(), PROMPTS[0]).decoded == 1

@@ -93,3 +93,29 @@ def test_four_processes_see_each_others_work_within_one_budget(kind, budget, tmp
     distinct = 100 + 3 * 170 + 40 * 34
     size = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
     assert size <= budget and (kind == "hybrid" or size < 1.5 * distinct * 1024)
+
+
+def serve_in_the_child(llm, seed):
+    assert ask(llm, prompt(seed)).decoded == 1
+    ask(llm, prompt(seed + 1))
+    assert llm.prefix_cache.flush()
+
+
+def warm_and_fork(directory):
+    llm = open_store("dense", directory)
+    for seed in range(0, 10, 2):
+        llm.prefix_cache.warm(prompt(seed))
+        child = multiprocessing.get_context("fork").Process(
+            target=serve_in_the_child, args=(llm, seed), daemon=True
+        )
+        child.start()
+        child.join(20)
+        assert child.exitcode == 0
+
+
+def test_a_server_may_warm_and_then_fork(tmp_path):
+    server = PROCESSES.Process(target=warm_and_fork, args=[tmp_path])
+    server.start()
+    server.join(WAIT)
+    assert server.exitcode == 0
+    assert ask(open_store("dense", tmp_path), prompt(9)).decoded == 1

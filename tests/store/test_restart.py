@@ -1,11 +1,14 @@
 """State that outlives the process."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 import stat
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -267,3 +270,47 @@ next(stream)
     )
     assert (result.returncode, result.stderr) == (0, b"")
     assert ask(start(), PROMPT).decoded == 1
+
+
+@pytest.mark.parametrize("length", [200, 400])
+def test_forget_stops_exactly_at_a_prefix_that_was_warmed(start, length):
+    first = start()
+    ask(first, PROMPT[:length], max_tokens=1)
+    first.prefix_cache.warm(PROMPT[:50])
+    first.close()
+    assert start().prefix_cache.forget(PROMPT[:length]) == length - 50
+    assert ask(start(), PROMPT).cached == 50
+
+
+def test_forget_removes_a_prompt_whose_tail_was_evicted(start, folder):
+    first = start(cache={"disk": "400KB"})
+    ask(first, PROMPT)
+    first.close()
+    assert start().prefix_cache.forget(PROMPT) == 256
+    assert not list(folder.rglob("*.state"))
+
+
+def test_a_block_that_can_never_fit_evicts_nothing(start):
+    llm = start(cache={"disk": "250KB"})
+    for prompt in (text(1, 30), PROMPT, PROMPT):
+        ask(llm, prompt)
+    assert not llm.prefix_cache.flush()
+    assert start().prefix_cache.lookup(text(1, 30)).cached_tokens == 29
+
+
+def test_many_first_requests_start_one_writer(start):
+    llm, before = start(), set(threading.enumerate())
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda seed: llm(text(seed, 20)), range(8)))
+    (writer,) = set(threading.enumerate()) - before
+    llm.close()
+    writer.join(60)
+    assert not writer.is_alive()
+
+
+def test_a_request_does_not_wait_for_another_process_to_finish_writing(start, folder):
+    llm = start(cache={"ram": 0})
+    with contextlib.closing(sqlite3.connect(folder / "index.sqlite3")) as other:
+        other.execute("BEGIN IMMEDIATE")
+        assert [ask(llm, p).cached for p in (PROMPT, text(1, 900), PROMPT)] == [0, 0, 0]
+    assert llm.prefix_cache.flush()
