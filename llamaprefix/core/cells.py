@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.report import Cell
@@ -61,15 +62,16 @@ class CellTable:
         """Give `seq` new cells at its end. There must be room."""
         count = len(tokens)
         assert 0 < count <= self.capacity - self.used
-        free = np.flatnonzero(self._sequences[self._head : self._head + count] == 0)
-        if len(free) < count:
-            free = np.flatnonzero(self._sequences[self._head :] == 0)[:count]
-        free += self._head
-        cells = self._cells_of.setdefault(seq, [])
+        cells, head = self._cells_of.setdefault(seq, []), self._head
+        free: slice | NDArray[np.intp] = slice(head, head + count)
+        numbers: Iterable[int] = range(head, head + count)
+        if np.count_nonzero(self._sequences[free]):  # there are holes to fill
+            free = head + np.flatnonzero(self._sequences[head:] == 0)[:count]
+            numbers = free.tolist()
         self._token[free] = tokens
-        self._position[free] = np.arange(len(cells), len(cells) + count)
+        self._position[free] = range(len(cells), len(cells) + count)
         self._sequences[free] = 1 << seq
-        cells += free.tolist()
+        cells += numbers
         self.used += count
         self._head = cells[-1] + 1
 

@@ -94,7 +94,10 @@ class Engine:
         first = api.llama_get_logits_ith(self._ctx, count - rows)
         if not first:
             raise EngineError("llama_decode gave no logits")
-        return np.ctypeslib.as_array(first, (rows, self.n_vocab))
+        logits = (ctypes.c_float * (rows * self.n_vocab)).from_address(
+            ctypes.addressof(first.contents)
+        )
+        return np.ndarray((rows, self.n_vocab), np.float32, logits)
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""

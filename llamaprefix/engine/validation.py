@@ -11,6 +11,8 @@ from llamaprefix.errors import PromptError, SamplingError
 
 
 def as_tokens(ids: object, n_vocab: int) -> Tokens:
+    if type(ids) is list and len(ids) == 1 and type(ids[0]) is int and 0 <= ids[0] < n_vocab:
+        return np.array(ids, np.int32)  # every generated token
     try:
         tokens = np.asarray(ids)
     except ValueError as error:
