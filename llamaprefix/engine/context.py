@@ -97,7 +97,7 @@ class Engine:
         logits = (ctypes.c_float * (rows * self.n_vocab)).from_address(
             ctypes.addressof(first.contents)
         )
-        return np.ndarray((rows, self.n_vocab), np.float32, logits)
+        return np.ndarray((rows, self.n_vocab), np.float32, memoryview(logits))
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""
