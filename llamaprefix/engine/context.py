@@ -38,7 +38,10 @@ class Engine:
         self._params = params
         self._model: Any = api.llama_get_model(ctx)
         self._memory: Any = api.llama_get_memory(ctx)
-        self.n_batch: int = api.llama_n_batch(ctx)
+        # llama.cpp tries all micro-batches out before it computes the first, and doesn't put back
+        # the window cells that the trial purged. If cells are out of order, some are still needed.
+        has_window = api.llama_model_n_swa(self._model) > 0
+        self.n_batch: int = (api.llama_n_ubatch if has_window else api.llama_n_batch)(ctx)
         self.n_vocab: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
         self._empty = self._read(self._scratch, _WHOLE)
