@@ -12,7 +12,7 @@ from typing import Any, Literal
 from llamaprefix.errors import ConfigError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
-_MAX_POOL_TOKENS = 2**30
+_MOST = {"pool_tokens": 2**30, "parallel": 63}
 
 
 def parse_size(name: str, size: object) -> int:
@@ -34,6 +34,7 @@ class CacheConfig:
     ram: int | str = "2GiB"
     directory: str | os.PathLike[str] | None = None
     disk: int | str = "20GiB"
+    parallel: int | None = None
     shift: bool = False
     overflow: Literal["error", "trim"] = "error"
     deterministic: bool = False
@@ -46,15 +47,19 @@ class CacheConfig:
         )
         if path is not None and not (isinstance(path, str) and path and "\0" not in path):
             raise ConfigError(f"directory must be a path or None, not {self.directory!r}")
-        pool = self.pool_tokens
-        if pool is not None and not (type(pool) is int and 0 < pool <= _MAX_POOL_TOKENS):
-            raise ConfigError(
-                f"pool_tokens must be a whole number from 1 to {_MAX_POOL_TOKENS}, not {pool!r}"
-            )
+        for name, most in _MOST.items():
+            count = getattr(self, name)
+            if count is not None and not (type(count) is int and 0 < count <= most):
+                raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {count!r}")
         require_flag("shift", self.shift)
         require_flag("deterministic", self.deterministic)
         if self.overflow not in ("error", "trim"):
             raise ConfigError(f"overflow must be 'error' or 'trim', not {self.overflow!r}")
+        if self.deterministic and self.parallel not in (None, 1):
+            raise ConfigError(
+                f"deterministic=True rules out parallel={self.parallel}: logits would depend on "
+                "what else is in the batch"
+            )
         if self.deterministic and self.shift:
             raise ConfigError(
                 "deterministic=True rules out shift=True: shifted state is approximate, "

@@ -20,6 +20,11 @@ class Cursor:
     branch: Branch | None = None
     tip: Span | None = None  # the end of what it last decoded
     finished: bool = False
+    lost_work: bool = False  # it was once moved out, and RAM did not keep all of it
+
+    def serves(self, other: Cursor) -> bool:
+        """Whether `other` could reuse what this one decodes."""
+        return self.store and not self.keys and self.namespace == other.namespace
 
     def is_approximate(self) -> bool:
         return self.tip is not None and self.tip.approximate

@@ -28,6 +28,7 @@ class Pool:
     branches: int
     idle_cells_cost: bool  # attention spans every used cell, whoever holds it
     can_shift: bool
+    crowd: int = 0  # where it does: how many cells of others a batch can attend over, and still pay
 
 
 class Holdings:
@@ -49,6 +50,13 @@ class Holdings:
         others = (other.length for other in self.branches.values() if other is not branch)
         windows = self.pool.memory.window_cells(others)
         return max(self.table.used, windows + branch.length) + count <= self.table.capacity
+
+    def is_overcrowded(self, branches: list[Branch]) -> bool:
+        """Whether `branches` would go faster in turn than in one batch."""
+        if len(branches) < 2 or not self.pool.idle_cells_cost:
+            return False
+        most = max(branch.length for branch in branches) + 2 * self.pool.crowd
+        return self.table.used > most and self.table.count(b.seq for b in branches) > most
 
     def open(self, seq: int, namespace: str) -> Branch:
         branch = self.branches[seq] = Branch(seq, self.tree.root(namespace))

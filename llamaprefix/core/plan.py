@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from llamaprefix.core.branch import Branch
+from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.span import Block, Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Match
@@ -39,6 +40,23 @@ class Stored:
     checkpoints: tuple[Piece, ...] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class Company:
+    """The running requests that should stay in the engine, and the cells that each will add."""
+
+    needs: Mapping[Cursor | None, int]
+
+    @property
+    def cells(self) -> int:
+        return sum(self.needs.values())
+
+    def __contains__(self, branch: Branch) -> bool:
+        return branch.owner in self.needs
+
+
+ALONE = Company({})
+
+
 @dataclass(frozen=True)
 class Demand:
     """Make `tokens` resident, reusing at most `limit` of them."""
@@ -47,6 +65,7 @@ class Demand:
     limit: int
     cutout: Cutout | None = None
     stored: Stored = Stored()
+    company: Company = ALONE
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,10 @@ class Plan:
     resume: int  # how far the branch reaches before any shift
     resident: int  # how much of that was in the engine already
     held: int  # how much was in the engine or in RAM
+
+    def displaces(self, company: Company) -> bool:
+        is_taken = isinstance(self.start, Take) and self.start.branch in company
+        return is_taken or any(park.branch in company for park in self.parks)
 
     @property
     def shift(self) -> Shift | None:

@@ -158,10 +158,13 @@ class Planner:
             continued = branch is route.source and (
                 branch.length == route.keep or demand.cutout is not None
             )
-            leaves = self._is_idle(cursor, branch) and (continued or self._is_in_the_way(branch))
+            may_leave = self._is_idle(cursor, branch) and branch not in demand.company
+            leaves = may_leave and (continued or self._is_in_the_way(branch))
             (leaving if leaves else staying).append(branch)
 
-        staying.sort(key=lambda branch: self._claim(cursor, branch), reverse=True)
+        staying.sort(
+            key=lambda b: (b.pinned, b in demand.company, self._claim(cursor, b)), reverse=True
+        )
         while not self._fits(staying, demand, route):
             if staying[-1].pinned:
                 raise PinError(
@@ -180,11 +183,11 @@ class Planner:
         size = (branch.length + 1) * self.held.token_bytes
         return self.held.pool.idle_cells_cost and size < self.ram_bytes
 
-    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, bool, float]:
+    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, float]:
         """The branch with the weakest claim is the first to leave the engine."""
         if not self._is_idle(cursor, branch):
-            return branch.pinned, True, True, -branch.owner.visit.request if branch.owner else 0
-        return False, False, len(branch.tip.seqs) == 1, self.policy.rank(branch.tip)
+            return True, True, -branch.owner.visit.request if branch.owner else 0
+        return False, len(branch.tip.seqs) == 1, self.policy.rank(branch.tip)
 
     def _fits(self, staying: list[Branch], demand: Demand, route: _Route) -> bool:
         if not staying:
@@ -196,9 +199,20 @@ class Planner:
         length = max(len(demand.tokens), route.resume, *ends)
         table = self.held.table
         source = route.source.seq if route.source else None
-        cells = table.count((branch.seq for branch in staying), source, shared) + length - shared
+
+        def cells(branches: list[Branch]) -> int:
+            return table.count((b.seq for b in branches), source, shared) + length - shared
+
+        needs = {
+            b: demand.company.needs[b.owner] for b in staying if b.owner in demand.company.needs
+        }
+        reserved = sum(needs.values())
+        if needs and self.held.pool.idle_cells_cost:
+            longest = max(length, *(branch.length + more for branch, more in needs.items()))
+            if cells(list(needs)) + reserved - longest > self.held.pool.crowd:
+                return False
         windows = self.held.pool.memory.window_cells(branch.length for branch in staying)
-        return max(cells, windows + length) <= table.capacity
+        return max(cells(staying), windows + length) + reserved <= table.capacity
 
     def _is_scattered(self, route: _Route) -> bool:
         if route.source is None or not self.held.pool.idle_cells_cost:

@@ -185,7 +185,8 @@ class Backend:
 
     def _evaluate(self, request: Request, start: int, stop: int, *, announce: bool = True) -> None:
         options = request.options
-        job = Job(tokens=request.input_ids[:stop], position=start, limit=stop - 1)
+        tokens = request.input_ids[:stop]
+        job = Job(tokens=tokens, position=start, limit=stop - 1, cancel=options.cancel)
         if self._logits_all:
             self._ask_for_rows(request, job)
         if not options.reuse:

@@ -25,6 +25,8 @@ from llamaprefix.store.disk import DiskTier
 
 log = logging.getLogger("llamaprefix")
 
+_PARALLEL = 16  # docs/benchmarks.md has the throughput at each size
+
 
 class Loader:
     """Make it before stock's constructor runs, so that a bad setting costs no loading time."""
@@ -66,7 +68,8 @@ class Loader:
         guard = Guard(
             engine, pool, parse_size("ram", config.ram), self._disk(llm), shift=config.shift
         )
-        scheduler = Scheduler(guard, settings.padded(params.n_ctx), text)
+        parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
+        scheduler = Scheduler(guard, settings.padded(params.n_ctx), parallel, text)
         return Backend(scheduler, config, logits_all=llm._logits_all)
 
     def _disk(self, llm: RequestAttributes) -> DiskTier | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +17,9 @@ from llamaprefix.core.memory import Dense, Memory
 from llamaprefix.core.span import Blob
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import layout
+from llamaprefix.engine.batch import Batch, pointer
 from llamaprefix.engine.settings import hyperparameter
+from llamaprefix.engine.teams import Team
 from llamaprefix.errors import EngineError, StateError
 
 Logits = NDArray[np.float32]
@@ -24,10 +27,7 @@ Logits = NDArray[np.float32]
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _GGML_BF16 = 30
 _SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others lose accuracy
-
-
-def _pointer(array: NDArray[Any], ctype: Any = ctypes.c_uint8) -> Any:
-    return array.ctypes.data_as(ctypes.POINTER(ctype))
+_LEAST_CROWD, _CROWD_SHARE = 256, 8
 
 
 class Engine:
@@ -42,6 +42,7 @@ class Engine:
         # the window cells that the trial purged. If cells are out of order, some are still needed.
         has_window = api.llama_model_n_swa(self._model) > 0
         self.n_batch: int = (api.llama_n_ubatch if has_window else api.llama_n_batch)(ctx)
+        self.most_together: int = api.llama_n_ubatch(ctx)
         self.n_vocab: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
         self._empty = self._read(self._scratch, _WHOLE)
@@ -49,21 +50,8 @@ class Engine:
         self._has_attention = len(self._empty) > len(self._empty_partial)
         self._has_partial = len(self._empty_partial) > layout.HEADER_BYTES
 
-        # A batch is always one sequence, so all its rows point at one id.
-        self._seq = np.zeros(1, np.int32)
-        self._tokens = np.zeros(self.n_batch, np.int32)
-        self._positions = np.zeros(self.n_batch, np.int32)
-        self._outputs = np.zeros(self.n_batch, np.int8)
-        self._offsets = np.arange(self.n_batch, dtype=np.int32)
-        self._seq_counts = np.ones(self.n_batch, np.int32)
-        self._seq_lists = np.full(self.n_batch, self._seq.ctypes.data, np.uintp)
-        self._batch = api.llama_batch(
-            token=_pointer(self._tokens, ctypes.c_int32),
-            pos=_pointer(self._positions, ctypes.c_int32),
-            n_seq_id=_pointer(self._seq_counts, ctypes.c_int32),
-            seq_id=_pointer(self._seq_lists, ctypes.POINTER(ctypes.c_int32)),
-            logits=_pointer(self._outputs, ctypes.c_int8),
-        )
+        self._batch = Batch(self.n_batch)
+        self._team = Team(max(params.n_threads, params.n_threads_batch))
 
     def pool(self, *, one_branch: bool) -> Pool | None:
         """What the planner may use, or None if this memory is of a kind that we don't know."""
@@ -78,29 +66,22 @@ class Engine:
             can_shift=isinstance(memory, Dense)
             and api.llama_memory_can_shift(self._memory)
             and self._params.type_k in _SHIFTABLE_KEYS,
+            crowd=self._crowd(),
         )
 
     def decode(self, seq: int, position: int, tokens: Tokens, rows: int) -> Logits:
         """Returns the logits of no token, the last or all. They last until the next decode."""
         count = len(tokens)
         assert 0 < count <= self.n_batch and 0 <= seq < self._scratch and rows in (0, 1, count)
-        self._seq[0] = seq
-        self._tokens[:count] = tokens
-        np.add(self._offsets[:count], position, out=self._positions[:count])
-        self._outputs[: count - rows] = 0
-        self._outputs[count - rows : count] = 1
-        self._batch.n_tokens = count
-        if code := api.llama_decode(self._ctx, self._batch):
-            raise EngineError(f"llama_decode returned {code}")
-        if rows == 0:
-            return np.empty((0, self.n_vocab), np.float32)
-        first = api.llama_get_logits_ith(self._ctx, count - rows)
-        if not first:
-            raise EngineError("llama_decode gave no logits")
-        logits = (ctypes.c_float * (rows * self.n_vocab)).from_address(
-            ctypes.addressof(first.contents)
-        )
-        return np.ndarray((rows, self.n_vocab), np.float32, memoryview(logits))
+        self._decode(self._batch.of_one_sequence(seq, position, tokens, rows))
+        return self._logits(count - rows, rows)
+
+    def decode_together(self, parts: list[tuple[int, int, int]]) -> list[Logits]:
+        """A row of logits for each (sequence, position, token). They last until the next decode."""
+        ordered = sorted(parts)  # recurrent models batch only runs of sequence ids
+        assert len(parts) <= self.most_together and ordered[-1][0] < self._scratch
+        self._decode(self._batch.of_one_token_each(ordered))
+        return [self._logits(ordered.index(part), 1) for part in parts]
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""
@@ -198,6 +179,28 @@ class Engine:
         """The engine's own cell table, if it has full attention. This copies all its state."""
         return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
 
+    def _decode(self, batch: api.llama_batch) -> None:
+        if code := self._team.run(functools.partial(api.llama_decode, self._ctx, batch)):
+            raise EngineError(f"llama_decode returned {code}")
+
+    def _logits(self, index: int, rows: int) -> Logits:
+        if rows == 0:
+            return np.empty((0, self.n_vocab), np.float32)
+        first = api.llama_get_logits_ith(self._ctx, index)
+        if not first:
+            raise EngineError("llama_decode gave no logits")
+        logits = (ctypes.c_float * (rows * self.n_vocab)).from_address(
+            ctypes.addressof(first.contents)
+        )
+        return np.ndarray((rows, self.n_vocab), np.float32, memoryview(logits))
+
+    def _crowd(self) -> int:
+        """Attending over a cell takes 4 * width * layers operations, and a token 2 * weights."""
+        model = self._model
+        width = api.llama_model_n_embd(model) * api.llama_model_n_layer(model)
+        as_one_token: int = api.llama_model_n_params(model) // (2 * width)
+        return max(_LEAST_CROWD, as_one_token // _CROWD_SHARE)
+
     def _recognise(self) -> Memory | None:
         model = self._model
         if api.llama_model_has_encoder(model) or not self._is_causal():
@@ -227,7 +230,7 @@ class Engine:
 
     def _read(self, seq: int, flags: int, size: int | None = None) -> Blob:
         blob = np.empty(size or self._size(seq, flags), np.uint8)
-        call = self._ctx, _pointer(blob), len(blob), seq
+        call = self._ctx, pointer(blob), len(blob), seq
         if flags == _WHOLE:
             count = api.llama_state_seq_get_data(*call)
         else:
@@ -237,7 +240,7 @@ class Engine:
         return blob
 
     def _write(self, seq: int, blob: Blob, flags: int) -> None:
-        call = self._ctx, _pointer(blob), len(blob), seq
+        call = self._ctx, pointer(blob), len(blob), seq
         if flags == _WHOLE:
             count = api.llama_state_seq_set_data(*call)
         else:

@@ -48,7 +48,8 @@ def share_one_pool(
     )
     params.n_ctx = config.pool_tokens or n_ctx
     params.kv_unified = True
-    params.n_seq_max = max(params.n_seq_max, _DENSE_SEQUENCES if dense else _OTHER_SEQUENCES)
+    sequences = _DENSE_SEQUENCES if dense else _OTHER_SEQUENCES
+    params.n_seq_max = max(params.n_seq_max, sequences, (config.parallel or 0) + 1)
     params.n_outputs_max = max(params.n_batch, params.n_seq_max)  # fewer aborts
 
 

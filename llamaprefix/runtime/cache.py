@@ -96,12 +96,12 @@ class PrefixCache:
             hold = pins.hold(self._namespace, job.tokens)
             hold.count += 1
             pin = Pin(self._guard, hold)
-            try:
-                if not self._inspect(hold.is_kept):
-                    self._scheduler.warm(self._namespace, job, hold)
-            except BaseException:
-                pin.release()
-                raise
+        try:
+            if not self._inspect(hold.is_kept):
+                self._scheduler.warm(self._namespace, job, hold)
+        except BaseException:
+            pin.release()
+            raise
         return pin
 
     def forget(self, prompt: Prompt, *, tools: Tools = None) -> int:
@@ -124,7 +124,7 @@ class PrefixCache:
         """Totals and use for the whole cache, over every namespace."""
 
         def count(executor: Executor) -> Stats:
-            held, totals = executor.held, self._scheduler.totals
+            held, totals = executor.held, self._scheduler.admitter.totals
             return Stats(
                 hits=totals["hits"],
                 misses=totals["misses"],
@@ -181,6 +181,7 @@ class PrefixCache:
             is_prompt=True,
             is_request=False,
             on_progress=self._options.on_progress,
+            cancel=self._options.cancel,
         )
 
 

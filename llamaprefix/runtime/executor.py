@@ -35,7 +35,7 @@ P = ParamSpec("P")
 _SHORT_TAIL = 64
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Decoding:
     branch: Branch
     cursor: Cursor
@@ -52,7 +52,7 @@ class Executor:
         self.tree = ram.held.tree
         self.memory = ram.held.pool.memory
         self.unsure: set[int] = set()
-        self.decoding: Decoding | None = None
+        self.decoding: list[Decoding] = []
         self.locked: Span | None = None  # the end of the path that the running plan restores
 
     def apply(self, plan: Plan, cursor: Cursor) -> Branch:
@@ -81,14 +81,20 @@ class Executor:
             locked, self.locked = self.locked, None
             self.tree.add_refs(locked, -1)
 
-    def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens, rows: int) -> Logits:
-        self.decoding = Decoding(branch, cursor, branch.length, tokens)
-        logits = self.engine.decode(branch.seq, branch.length, tokens, rows)
-        self.held.decode(branch, cursor, tokens)
-        self.decoding = None
-        if not self.held.token_bytes:
-            self.held.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
+    def decode(self, part: Decoding, rows: int) -> Logits:
+        self.decoding = [part]
+        logits = self.engine.decode(part.branch.seq, part.start, part.tokens, rows)
+        self._record_decoding()
         return logits
+
+    def decode_together(self, parts: list[Decoding]) -> list[Logits]:
+        """One token of each part, in one batch."""
+        self.decoding = parts
+        rows = self.engine.decode_together(
+            [(part.branch.seq, part.start, int(part.tokens[0])) for part in parts]
+        )
+        self._record_decoding()
+        return rows
 
     def park(self, branch: Branch) -> None:
         self.save(branch, 0)
@@ -188,6 +194,14 @@ class Executor:
             self.tree.set_checkpoint(tip, None)
             if len(tip.tokens) < _SHORT_TAIL:
                 self.tree.drop_block(tip)
+
+    def _record_decoding(self) -> None:
+        for part in self.decoding:
+            self.held.decode(part.branch, part.cursor, part.tokens)
+        self.decoding = []
+        if not self.held.token_bytes:
+            branch = part.branch
+            self.held.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
 
     def _save_span(self, branch: Branch, span: Span) -> bool:
         def room(size: int) -> bool:

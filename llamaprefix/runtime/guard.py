@@ -16,10 +16,12 @@ from llamaprefix.core.holdings import Pool
 from llamaprefix.core.shifting import RecentChats
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.engine.context import Engine
+from llamaprefix.engine.teams import disband
 from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
 from llamaprefix.runtime import recovery
 from llamaprefix.runtime.audit import audit_records
 from llamaprefix.runtime.executor import Executor
+from llamaprefix.runtime.lobby import Lobby
 from llamaprefix.runtime.persister import Persister
 from llamaprefix.runtime.pins import Pins
 from llamaprefix.store.disk import DiskTier
@@ -41,6 +43,8 @@ class Guard:
         self, engine: Engine, pool: Pool, ram_bytes: int, disk: DiskTier | None, *, shift: bool
     ) -> None:
         self.lock = threading.RLock()
+        self.is_held: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        self.lobby = Lobby()
         self.closed = False
         self.executor = Executor(engine, RamTier(pool, ram_bytes, FavourChats()), disk)
         self.persister = Persister(disk) if disk else None
@@ -80,6 +84,8 @@ class Guard:
                 self._finished.append(cursor)
             if self.persister is not None:
                 self.persister.wake()
+            self.lobby.ring()
+        disband()
 
     def reclaim(self) -> None:
         """Take the engine back from a guest, if it is lent."""

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
 from llamaprefix.report import Report
+
+
+class Cancelled(BaseException):
+    """Ends a request that nobody waits for. No chat handler catches a BaseException."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,9 +27,19 @@ class Job:
     stable: int = 0  # where the next turn of its chat will part from it, if that is known
     on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
     on_progress: Callable[[int, int], object] | None = None
+    cancel: threading.Event | None = None
 
+    began: float = field(default_factory=time.monotonic)
     logits: Logits | None = None  # of the last token
     report: Report | None = None
     decode_seconds: float = 0.0
     admissions: int = 0
     stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to keep; True if spare
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.position
+
+    def check_cancelled(self) -> None:
+        if self.cancel is not None and self.cancel.is_set():
+            raise Cancelled

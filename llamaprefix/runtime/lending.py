@@ -107,6 +107,7 @@ class Lender:
                     job.on_rows(start, logits)
                 job.logits = logits[-1].copy()
 
+        job.check_cancelled()
         self._guard.run(decode, reclaim=False)
 
     def _rewind(self, executor: Executor, guest: Guest, length: int) -> bool:

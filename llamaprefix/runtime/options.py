@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ class Options:
     store: bool = True
     on_report: Callable[[Report], object] | None = None
     on_progress: Callable[[int, int], object] | None = None
+    cancel: threading.Event | None = None  # once it is set, requests end at their next step
     is_root: bool = True  # these are the instance's own, which sees every namespace
 
     def __post_init__(self) -> None:

@@ -21,6 +21,7 @@ class Hold:
     count: int = 0
     tip: Span | None = None
     branch: Branch | None = None
+    was_kept: bool = False  # else its first decoding is still under way
 
     def is_kept(self, executor: Executor) -> bool:
         """A fault, or lending the engine, can lose a pinned prefix. It is then decoded again."""
@@ -33,7 +34,9 @@ class Hold:
     def keep(self, executor: Executor, branch: Branch) -> None:
         """Hold on to what `branch` ends with."""
         self.let_go(executor)
-        self.tip = branch.tip
+        if not self.count:  # it was forgotten while it was being decoded
+            return
+        self.tip, self.was_kept = branch.tip, True
         executor.tree.add_refs(branch.tip, 1)
         if (
             branch.length * executor.held.token_bytes <= executor.ram.budget
@@ -63,6 +66,9 @@ class Pins:
     def __init__(self) -> None:
         self._holds: dict[tuple[str, bytes], Hold] = {}
 
+    def __len__(self) -> int:
+        return len(self._holds)
+
     def hold(self, namespace: str, tokens: Tokens) -> Hold:
         return self._holds.setdefault((namespace, tokens.tobytes()), Hold(namespace, tokens))
 
@@ -70,7 +76,9 @@ class Pins:
         return [hold.tip for hold in self._holds.values() if hold.tip is not None]
 
     def lost(self, executor: Executor) -> list[Hold]:
-        return [hold for hold in self._holds.values() if hold.count and not hold.is_kept(executor)]
+        return [
+            hold for hold in self._holds.values() if hold.was_kept and not hold.is_kept(executor)
+        ]
 
     def lapse(self) -> None:
         """The tree that the holds pointed into is gone."""

@@ -10,9 +10,9 @@ def repair(executor: Executor, *, engine_failed: bool) -> None:
     """Settle the sequences that an interrupted operation was touching. Safe to repeat."""
     held, engine = executor.held, executor.engine
     engine.reset_scratch()
-    if executor.decoding is not None:
-        _settle_decode(executor, executor.decoding, engine_failed)
-        executor.decoding = None
+    for part in executor.decoding:
+        _settle_decode(executor, part, engine_failed)
+    executor.decoding = []
     if held.table.shift_pending:  # the keys are not rotated yet, so they can't be saved
         executor.unsure |= {seq for seq, branch in held.branches.items() if branch.tip.approximate}
     for seq in executor.unsure:

@@ -1,0 +1,128 @@
+"""Giving a job a branch that holds as much of its tokens as any tier has."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from llamaprefix.core.branch import Branch, Cursor
+from llamaprefix.core.plan import ALONE, Company, Demand, Plan
+from llamaprefix.core.planner import Planner, sparse_checkpoints
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.turns import TurnCounter
+from llamaprefix.report import Report
+from llamaprefix.runtime.executor import Executor
+from llamaprefix.runtime.explain import explain
+from llamaprefix.runtime.guard import Guard
+from llamaprefix.runtime.job import Job
+
+LEAST_SHARED = 16  # prompts that share less, such as a template's opening, get no checkpoint
+
+
+def can_go_on(executor: Executor, cursor: Cursor, job: Job, reserved: int = 0) -> bool:
+    """Whether the job can decode where it is, with no plan. This is every generated token."""
+    branch = cursor.resident()
+    return (
+        branch is not None
+        and job.position == branch.length == executor.engine.end(branch.seq)
+        and not (job.admissions == 0 and job.limit > job.position and branch.tip.children)
+        and executor.held.has_room(branch, job.remaining + reserved)
+    )
+
+
+class Admitter:
+    def __init__(self, guard: Guard, n_ctx: int, text: Callable[[Tokens], str]) -> None:
+        self.totals: Counter[str] = Counter()
+        self._guard = guard
+        self._n_ctx = n_ctx
+        self._text = text
+        self._turns = TurnCounter()
+
+    def park(self, executor: Executor, cursor: Cursor) -> None:
+        self._guard.notice_tampering()
+        if (branch := cursor.resident()) is not None:
+            executor.park(branch)
+
+    def plan(
+        self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE
+    ) -> tuple[Plan, Report | None]:
+        started = time.perf_counter()
+        held, chats, persister = executor.held, self._guard.chats, self._guard.persister
+        self._guard.notice_tampering()
+
+        opens = job.is_prompt and job.report is None
+        limit = max(job.limit, min(job.position, len(job.tokens) - 1))
+        demand = Demand(job.tokens, limit, company=company)
+        cutout = None
+        if chats is not None and opens and job.is_request:
+            exact = held.tree.match(cursor.namespace, job.tokens).length
+            lineage = chats.lineage(cursor.namespace, job.tokens, job.limit, exact)
+            cursor.keys, cutout = lineage.keys, lineage.cutout
+            if cutout is not None and held.pool.can_shift and cursor.store:
+                demand = replace(demand, cutout=cutout)
+        planner = Planner(held, executor.ram.policy, executor.ram.budget)
+        plan = planner.plan(cursor, demand)
+        if (
+            persister is not None
+            and job.admissions == 0
+            and plan.reused < demand.limit
+            and not plan.shift
+        ):
+            stored = persister.find(cursor.namespace, job.tokens, plan.reused)
+            demand = replace(demand, stored=stored)
+            if stored.length > plan.reused:
+                plan = planner.plan(cursor, demand)
+        if not opens:
+            return plan, None
+        report = explain(
+            plan, job, on_disk=demand.stored.length, cut_seen=cutout is not None, text=self._text
+        )
+        return plan, replace(report, plan_seconds=time.perf_counter() - started)
+
+    def admit(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> bool:
+        """Returns False, having changed nothing, if one of `company` would have to make way."""
+        plan, report = self.plan(executor, cursor, job, company)
+        if plan.displaces(company):
+            return False
+        started = time.perf_counter()
+        if report is not None:
+            cursor.visit = self._turns.visit(cursor.namespace, job.tokens)
+            cursor.prompt_length = len(job.tokens)
+        was_parked = cursor.resident() is None
+        branch = executor.apply(plan, cursor)
+        if not cursor.store and not branch.tip.private:
+            self._guard.discard_private(cursor)
+        cursor.tip = branch.tip
+        if was_parked and branch.length == job.position > cursor.prompt_length:
+            executor.reopen(branch)
+        is_long = job.admissions == 0 and len(job.tokens) - job.position >= LEAST_SHARED
+        if report is not None or is_long:
+            parting = report.matched_tokens if report else plan.match.length
+            self._place_checkpoints(executor, branch, job, parting, store=cursor.store)
+        cursor.lost_work |= was_parked and branch.length < min(job.position, job.limit)
+        job.position = branch.length
+        job.admissions += 1
+        if report is not None:
+            job.report = replace(report, restore_seconds=time.perf_counter() - started)
+            if job.is_request:
+                self.totals["hits" if report.cached_tokens else "misses"] += 1
+                self.totals["cached_tokens"] += report.cached_tokens
+                self.totals["decoded_tokens"] += report.decoded_tokens
+        return True
+
+    def _place_checkpoints(
+        self, executor: Executor, branch: Branch, job: Job, parting: int, *, store: bool
+    ) -> None:
+        if not (
+            executor.memory.needs_checkpoints and store and (executor.ram.budget or executor.disk)
+        ):
+            return
+        length = len(job.tokens)
+        job.stops = dict.fromkeys(sparse_checkpoints(branch.length, length, self._n_ctx), True)
+        job.stops |= {job.stable: False, length - 1: False}
+        if branch.length + LEAST_SHARED <= parting < length:
+            job.stops[parting] = False
+        elif branch.length == parting >= LEAST_SHARED:
+            executor.checkpoint(branch)
