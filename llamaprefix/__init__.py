@@ -1,6 +1,7 @@
 """The prefix cache that llama-cpp-python lacks. Names that are not listed here are private."""
 
 from llamaprefix.config import CacheConfig
+from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.install import install
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import (
@@ -19,6 +20,7 @@ from llamaprefix.report import Cell, Reason, Report, Stats
 from llamaprefix.runtime.cache import Pin, PrefixCache
 
 __all__ = [
+    "AsyncLlama",
     "CacheConfig",
     "Cell",
     "ClosedError",

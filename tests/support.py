@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import threading
+import time
 
 import llama_cpp
 import numpy as np
@@ -17,6 +18,7 @@ QUIET = {"verbose": False, "n_threads": 1, "n_threads_batch": 1}
 MODELS = (*KINDS, "qwen3", "lfm2", "qwen35")
 CHECKPOINTED = ("swa", "recurrent", "hybrid", "lfm2", "qwen35")
 EOS = 258
+WAIT = 60
 ENGINE_CALLS = (
     "llama_decode",
     "llama_get_logits_ith",
@@ -59,6 +61,13 @@ def user(content):
 
 def system(content):
     return {"role": "system", "content": content}
+
+
+def until(condition, seconds=WAIT):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(0.002)
 
 
 @contextlib.contextmanager

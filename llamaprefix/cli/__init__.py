@@ -4,6 +4,7 @@ import typer
 
 from llamaprefix.cli.demo import demo
 from llamaprefix.cli.inspect import inspect
+from llamaprefix.cli.serve import serve
 from llamaprefix.cli.store import store
 from llamaprefix.cli.warm import warm
 
@@ -15,5 +16,6 @@ app = typer.Typer(
 )
 app.command()(demo)
 app.command()(inspect)
+app.command()(serve)
 app.command()(warm)
 app.add_typer(store, name="store")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.filesize import decimal
 from rich.table import Table
 
+from llamaprefix.cli.options import ModelPath
 from llamaprefix.cli.output import failing_as, out, printable
 from llamaprefix.config import parse_size
 from llamaprefix.core.memory import SlidingWindow
@@ -28,7 +28,7 @@ _REUSED = {
 
 
 def inspect(
-    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    model: ModelPath,
     ram: Annotated[str, typer.Option(help="The budget to count tokens for.")] = "2GiB",
 ) -> None:
     """Show a model's kind of memory, what is reused, and what a RAM budget holds."""

@@ -24,3 +24,14 @@ def failing_as(what: str) -> Iterator[None]:
     except (OSError, ValueError) as error:
         notes.print(f"Error: {what}: {printable(error)}", soft_wrap=True)
         raise typer.Exit(1) from error
+
+
+@contextlib.contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    """Round the imports of an optional part."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        cure = f"in a clone of llamaprefix, run: pip install '.[{extra}]'"
+        notes.print(f"Error: {error.name} is not installed; {cure}", soft_wrap=True)
+        raise typer.Exit(1) from error

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 from contextlib import closing
-from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
 import jinja2
-import llama_cpp
 import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries
 from llamaprefix.config import CacheConfig
@@ -24,23 +23,11 @@ from llamaprefix.report import Report
 _AS_DEPLOYED = "Must be as in the application, or the state is not found"
 _Flag = Annotated[bool, typer.Option(rich_help_panel=_AS_DEPLOYED)]
 _Text = Annotated[str | None, typer.Option(rich_help_panel=_AS_DEPLOYED)]
-
-
-class KeyType(Enum):
-    F16 = "f16"
-    Q8_0 = "q8_0"
-    Q4_0 = "q4_0"
-
-    @property
-    def number(self) -> int:
-        return int(getattr(llama_cpp, f"GGML_TYPE_{self.name}"))
-
-
 _Type = Annotated[KeyType, typer.Option(case_sensitive=False, rich_help_panel=_AS_DEPLOYED)]
 
 
 def warm(
-    model: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")],
+    model: ModelPath,
     files: Annotated[
         list[Path],
         typer.Argument(exists=True, dir_okay=False, help="Text, or chats in .json or .jsonl."),

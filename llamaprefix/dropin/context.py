@@ -75,4 +75,5 @@ class RequestSampler:
             logits = logits.copy()
             for processor in self._processors:
                 logits[:] = processor(request.tokens, logits)
-        return self._chain.choose(logits)
+        request.sampled = self._chain.choose(logits)
+        return request.sampled

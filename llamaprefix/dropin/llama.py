@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar, cast
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
+from llama_cpp.llama_cpp import llama_vocab_is_eog
 
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.dropin import states
@@ -117,8 +118,11 @@ class Llama(RequestAttributes):
             "on_progress": on_progress,
         }
         changes = {name: value for name, value in given.items() if value is not _INHERIT}
+        return self._derive(is_root=False, **changes)
+
+    def _derive(self, **changes: Any) -> Self:
         latest, backend = self._prefix_frames.latest, self._prefix_loaded.backend
-        options = replace(latest.options, is_root=False, **changes)
+        options = replace(latest.options, **changes)
         if backend is None and (options.namespace or not (options.reuse and options.store)):
             raise ConfigError(
                 "this Llama runs as stock, so it can't keep namespace, reuse or store"
@@ -135,6 +139,19 @@ class Llama(RequestAttributes):
                 other._prefix_frames = Frames(self._prefix_loaded.lifetime, request)
                 other._prefix_frames.backend = backend
         return other
+
+    def _latest_usage(self) -> dict[str, Any]:
+        """What stock would report for the completion that just ended, had it not been a stream."""
+        request = self._prefix_frames.latest
+        assert request.report is not None
+        prompt = request.report.prompt_tokens
+        total = request.n_tokens + (not llama_vocab_is_eog(self._model.vocab, request.sampled))
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": total - prompt,
+            "total_tokens": total,
+            "prompt_tokens_details": {"cached_tokens": request.report.cached_tokens},
+        }
 
     @_replaces(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:

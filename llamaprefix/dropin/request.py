@@ -62,6 +62,7 @@ class Request:
     cursor: Cursor = field(default_factory=Cursor)
     evaluated: int = 0  # how far `input_ids` is known to be what was evaluated
     logits: Logits | None = None  # of the token before `evaluated`
+    sampled: int = 0  # the token that it last sampled
     running: bool = False  # a call or a stream is at work on it
     opens_generation: bool = False  # the next `eval` is a prompt, read at its last token only
     echoes: bool = False  # the completion reads the logits of its whole prompt

@@ -51,7 +51,7 @@ class Engine:
         self._has_partial = len(self._empty_partial) > layout.HEADER_BYTES
 
         self._batch = Batch(self.n_batch)
-        self._team = Team(max(params.n_threads, params.n_threads_batch))
+        self.team = Team(max(params.n_threads, params.n_threads_batch))
 
     def pool(self, *, one_branch: bool) -> Pool | None:
         """What the planner may use, or None if this memory is of a kind that we don't know."""
@@ -180,7 +180,7 @@ class Engine:
         return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
 
     def _decode(self, batch: api.llama_batch) -> None:
-        if code := self._team.run(functools.partial(api.llama_decode, self._ctx, batch)):
+        if code := self.team.run(functools.partial(api.llama_decode, self._ctx, batch)):
             raise EngineError(f"llama_decode returned {code}")
 
     def _logits(self, index: int, rows: int) -> Logits:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import queue
 import threading
-import weakref
 from collections.abc import Callable
 
 from llama_cpp import llama_cpp as api
@@ -38,7 +37,9 @@ class Team:
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._assembled = threading.Event()  # the helper has a team at this moment
         self._helper: threading.Thread | None = None
-        weakref.finalize(self, self._tasks.put, None).atexit = False
+
+    def dismiss(self) -> None:
+        self._tasks.put(None)
 
     def run(self, work: Callable[[], int]) -> int:
         """Not thread-safe. As in a direct call, an interrupt arrives after `work` has ended."""

@@ -53,6 +53,13 @@ class Pin:
                     pins = self._guard.pins
                     self._guard.run(lambda ex: pins.release(ex, lambda h: h is hold), reclaim=False)
 
+    @property
+    def _tier(self) -> str | None:
+        """Where the prefix is kept, or None once it is released or forgotten."""
+        if (hold := self._hold) is None or not hold.count:
+            return None
+        return "engine" if hold.branch else "ram"
+
     def __enter__(self) -> Pin:
         return self
 

@@ -144,6 +144,7 @@ class Guard:
     def close(self) -> None:
         with self.lock:
             self.closed = True
+            self.executor.engine.team.dismiss()
             self.executor.tree.free()
 
     def _retire(self, cursor: Cursor) -> None:

@@ -85,7 +85,9 @@ class Seating:
         for cursor in list(self._seats):
             if (call := here.get(cursor)) is None or executor.held.table.shift_pending:
                 continue
-            elders = {other.cursor: other.job.remaining for other in chosen}
+            elders: dict[Cursor | None, int] = {
+                other.cursor: other.job.remaining for other in chosen
+            }
             if self._fit(executor, call, Company(elders)):
                 chosen.append(call)
             else:

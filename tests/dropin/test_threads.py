@@ -10,9 +10,7 @@ from llama_cpp import LlamaGrammar
 
 from llamaprefix import ClosedError, Llama
 from llamaprefix.testing import KINDS, tiny_model
-from tests.support import EOS, QUIET, Recorder, ask, stock, text, user, words
-
-WAIT = 60
+from tests.support import EOS, QUIET, WAIT, Recorder, ask, stock, text, user, words
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,0 +1,22 @@
+"""Arguments that several commands share."""
+
+from __future__ import annotations
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import llama_cpp
+import typer
+
+ModelPath = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")]
+
+
+class KeyType(Enum):
+    F16 = "f16"
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+
+    @property
+    def number(self) -> int:
+        return int(getattr(llama_cpp, f"GGML_TYPE_{self.name}"))

@@ -1,0 +1,114 @@
+"""What every request passes before its body is read: the key and the limits."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+
+import anyio
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from llamaprefix.errors import ConfigError
+from llamaprefix.serve.metrics import Metrics
+from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.service import Tenant
+
+_OPEN_PATHS = ("/health", "/openapi.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rules:
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    metrics_key: str | None = field(default=None, repr=False)
+    max_body: int = 4 * 1024**2
+    max_queue: int = 128  # requests that are running or waiting
+
+    def __post_init__(self) -> None:
+        for key in (*self.api_keys, self.metrics_key):
+            if key is not None and not (key and all("!" <= char <= "~" for char in key)):
+                raise ConfigError("a key must be printable ASCII, not empty and without spaces")
+
+
+def tenant_of(key: str) -> Tenant:
+    """Keys are compared by digest, so the time that it takes says nothing about them."""
+    return Tenant(hashlib.sha256(key.encode()).hexdigest()[:32])
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, rules: Rules, metrics: Metrics) -> None:
+        self._app = app
+        self._rules = rules
+        self._metrics = metrics
+        self._tenants = set(map(tenant_of, rules.api_keys))
+        self._operator = tenant_of(rules.metrics_key) if rules.metrics_key else None
+        self._in_flight = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
+            return await self._app(scope, receive, send)
+        headers, tenant = Headers(scope=scope), None
+        try:
+            tenant = scope["tenant"] = self._identify(headers, scope["path"])
+            if scope["method"] != "POST":
+                return await self._app(scope, receive, send)
+            self._check_limits(headers)
+        except Refusal as refusal:
+            self._metrics.count(tenant or Tenant(), refusal.status)
+            return await refusal.response()(scope, receive, send)
+
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._metrics.count(tenant, message["status"])
+            await send(message)
+
+        self._in_flight += 1
+        try:
+            with self._metrics.in_flight(tenant):
+                await self._until_disconnect(scope, receive, counting)
+        finally:
+            self._in_flight -= 1
+
+    def _identify(self, headers: Headers, path: str) -> Tenant:
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        tenant = tenant_of(key.strip() if scheme.lower() == "bearer" else "")
+        if path == "/metrics" and tenant == self._operator:
+            return Tenant()
+        if tenant in self._tenants:
+            return tenant
+        if self._tenants or (path == "/metrics" and self._operator):
+            message = "send a valid key as 'Authorization: Bearer KEY'"
+            raise Refusal(401, message, None, "invalid_api_key")
+        return Tenant()
+
+    def _check_limits(self, headers: Headers) -> None:
+        if int(headers.get("content-length", 0)) > self._rules.max_body:
+            raise too_large(self._rules)
+        if self._in_flight >= self._rules.max_queue:
+            message = f"{self._in_flight} requests are running or waiting; try again shortly"
+            raise Refusal(429, message, None, "queue_full")
+
+    async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Cancel the route if the client leaves, which can be heard once the body is read."""
+        is_read = anyio.Event()
+
+        async def reading() -> Message:
+            message = await receive()
+            if not message.get("more_body"):
+                is_read.set()
+            return message
+
+        async def watch() -> None:
+            await is_read.wait()
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            tasks.cancel_scope.cancel()
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch)
+            await self._app(scope, reading, send)
+            tasks.cancel_scope.cancel()
+
+
+def too_large(rules: Rules) -> Refusal:
+    return Refusal(413, f"the body is larger than {rules.max_body:,} bytes", None, "body_too_large")
