@@ -2,66 +2,79 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from enum import StrEnum, auto
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from benchmarks import counts, disk, quality, speed, workloads
+from benchmarks import batching, chart, counts, disk, peers, quality
+from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, SLOT_FILES, Setup
 from llamaprefix.testing import smollm2
 
+# Each yields, for each of its targets, whether it was met.
+_PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
+    "batching": batching.throughput,
+    "parallel": batching.sizes,
+    "lone": batching.lone_caller,
+    "burst": batching.burst,
+    "gap": batching.worst_gap,
+    "disk": disk.cost_of_writing,
+    "index": lambda _: disk.growth_of_the_index(),
+    "kinds": lambda _: counts.every_kind(),
+    "full": lambda _: counts.full_context(),
+    "shift": lambda setup: quality.cost_of_shift(setup.model),
+    "deterministic": quality.cost_of_determinism,
+}
+_WORKLOADS = list(peers.catalogue(Path()))
 
-class Part(StrEnum):
-    INTERLEAVED = auto()
-    SIDE = auto()
-    NO_REUSE = "no-reuse"
-    KINDS = auto()
-    FULL = auto()
-    SHIFT = auto()
-    DETERMINISTIC = auto()
-    RESTART = auto()
-    DISK = auto()
-    INDEX = auto()
 
-
-def _run(part: Part, model: Path | None) -> Iterable[bool]:
-    """Yields, for each of the part's targets, whether it was met."""
-    if part is Part.KINDS:
-        return counts.every_kind()
-    if part is Part.FULL:
-        return counts.full_context()
-    if part is Part.INDEX:
-        return disk.growth_of_the_index()
-    model = model or smollm2()
-    if part is Part.RESTART:
-        return disk.after_a_restart(model)
-    if part is Part.DISK:
-        return disk.cost_of_writing(model)
-    if part is Part.SHIFT:
-        quality.cost_of_shift(model)
-    elif part is Part.DETERMINISTIC:
-        speed.cost_of_determinism(model)
-    else:
-        title, workload = {
-            Part.INTERLEAVED: ("Interleaved users", workloads.interleaved),
-            Part.SIDE: ("Side requests", workloads.side_requests),
-            Part.NO_REUSE: ("No reuse", workloads.no_reuse),
-        }[part]
-        requests = list(workload(workloads.Script(model)))
-        return speed.against_peers(title, model, requests, reuse=part is not Part.NO_REUSE)
-    return ()
+def _file(meaning: str) -> Any:
+    return typer.Option(exists=True, dir_okay=False, help=meaning)
 
 
 def main(
-    parts: Annotated[list[Part] | None, typer.Argument(help="Default: all of them.")] = None,
-    model: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="Default: SmolLM2.")
+    parts: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"Default: all. peers ({', '.join(_WORKLOADS)}), {', '.join(_PARTS)}."),
     ] = None,
+    model: Annotated[Path | None, _file("Default: SmolLM2.")] = None,
+    llama_server: Annotated[Path | None, _file("The llama-server program.")] = None,
+    example_server: Annotated[Path | None, _file("examples/server/server.py.")] = None,
+    agent_log: Annotated[Path | None, _file("Agent runs, as JSONL with messages.")] = None,
+    only: Annotated[list[str] | None, typer.Option(help="Race only this contestant.")] = None,
+    both: Annotated[bool, typer.Option(help="Try all with flash attention and without.")] = False,
+    picture: Annotated[Path | None, typer.Option(help="Draw the peers' results here.")] = None,
 ) -> None:
     """Print the results as Markdown. The exit status is 1 if a target was missed."""
-    met = [each for part in parts or Part for each in _run(part, model)]
+    catalogue = peers.catalogue(agent_log)
+    names = [
+        n
+        for part in parts or ["peers", *_PARTS]
+        for n in (catalogue if part == "peers" else [part])
+    ]
+    for name in names:
+        if name not in catalogue and name not in _PARTS:
+            raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
+    setup = Setup(model=model or smollm2())
+    given = {LLAMA_SERVER: llama_server, SLOT_FILES: llama_server, EXAMPLE_SERVER: example_server}
+    programs = {
+        n: path.resolve()
+        for n, path in given.items()
+        if path and peers.starts(n, path.resolve(), setup)
+    }
+    field = peers.Field(setup, programs, only or [], both)
+
+    met: list[bool] = []
+    records = {}
+    for name in names:
+        if name in catalogue:
+            records[catalogue[name].title], targets = peers.run(catalogue[name], field)
+            met += targets
+            if picture is not None:
+                chart.draw(records, picture)
+        else:
+            met += _PARTS[name](setup) or ()
     raise typer.Exit(0 if all(met) else 1)
 
 

@@ -1,70 +1,51 @@
-"""The disk tier: what a restart saves, what writing costs, and how the index grows."""
+"""The disk tier: what writing costs, and how the index grows."""
 
 from __future__ import annotations
 
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 import numpy as np
 
 import llamaprefix
 from benchmarks import report
-from benchmarks.contestants import DISK_CACHE, OURS, STOCK, Result
-from benchmarks.race import race
-from benchmarks.speed import paired_ratio, token_bytes
-from benchmarks.workloads import QUESTION_TOKENS, Script, interleaved, least_decoded
+from benchmarks.contestant import OURS, Setup
+from benchmarks.libraries import Apart
+from benchmarks.race import one_by_one, race, token_bytes
+from benchmarks.script import Script, least_decoded
+from benchmarks.workloads import interleaved
 from llamaprefix.core.span import BLOCK_TOKENS
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.store.addresses import Pages, scope_of
 from llamaprefix.store.index import Row
 from llamaprefix.testing import tiny_model
 
-_RESTARTS, _BLOCKS_PER_CHAT, _TRIALS = 5, 8, 60
+_BLOCKS_PER_CHAT, _TRIALS = 8, 60
 
 
-def after_a_restart(model: Path) -> Iterator[bool]:
-    """Every turn of one chat is served by new processes."""
-    script = Script(model)
-    chat: list[Any] = []
-    turns = [script.turn(chat, n, QUESTION_TOKENS if n else 1820) for n in range(_RESTARTS + 1)]
-    with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-        entrants: dict[str, tuple[str, dict[str, Any]]] = {
-            "cold": (STOCK, {"n_ctx": 2304}),
-            DISK_CACHE: (DISK_CACHE, {"n_ctx": 2304, "folder": theirs}),
-            OURS: (OURS, {"n_ctx": 2304, "prefix_cache": {"directory": ours}}),
-        }
-        runs = [race(model, entrants, [turn]) for turn in turns][1:]
-        sizes = {"cold": 0, DISK_CACHE: _size(theirs), OURS: _size(ours)}
-    results = {label: [run[label][0] for run in runs] for label in entrants}
-    report.table(
-        "After a restart",
-        ["", "First token, ms", "Request, ms", "Directory, MB"],
-        ([label, *_times(each), sizes[label] // 10**6] for label, each in results.items()),
-    )
-    first = {label: median(r.first_token for r in each) for label, each in results.items()}
-    yield report.target("First token, against cold", first[OURS] / first["cold"], 0.05)
-    yield report.target(f"First token, against {DISK_CACHE}", first[OURS] / first[DISK_CACHE], 1)
-
-
-def cost_of_writing(model: Path) -> Iterator[bool]:
-    requests = list(interleaved(Script(model), rules=400, opening=200, turns=20))
+def cost_of_writing(setup: Setup) -> Iterator[bool]:
+    requests = list(interleaved(Script(setup.model), rules=400, opening=200, turns=20))
     with tempfile.TemporaryDirectory() as folder:
-        settings: dict[str, Any] = {"prefix_cache": {"directory": folder}}
-        results = race(
-            model, {"RAM only": (OURS, {}), "with a directory": (OURS, settings)}, requests
-        )
-        size = _size(folder)
+        setups = {"RAM only": setup, "with a directory": replace(setup, folder=Path(folder))}
+        entrants = {label: partial(Apart, OURS, each) for label, each in setups.items()}
+        records = race(entrants, one_by_one(requests))
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
     report.table(
         "The cost of writing",
         ["", "First token, ms", "Request, ms"],
-        ([label, *_times(each)] for label, each in results.items()),
+        (
+            [label, report.milliseconds(record.first_tokens), report.milliseconds(record.seconds)]
+            for label, record in records.items()
+        ),
     )
-    state = least_decoded(requests) * token_bytes(model)
-    yield report.target("Request time", paired_ratio(*reversed(results.values())), 1.03)
+    state = least_decoded(requests) * token_bytes(setup.model)
+    ratios = records["with a directory"].against(records["RAM only"])
+    yield report.target("Request time", median(ratios), 1.03, ratios)
     yield report.target(
         f"The directory, against {state // 10**6} MB of distinct state", size / state, 1.1
     )
@@ -89,15 +70,6 @@ def growth_of_the_index() -> Iterator[bool]:
         ("Opening", "Looking up"), medians[100_000] / medians[10_000], strict=True
     ):
         yield report.target(f"{what}, with ten times the blocks", ratio, 1.25)
-
-
-def _times(results: list[Result]) -> list[str]:
-    firsts, wholes = [r.first_token for r in results], [r.seconds for r in results]
-    return [report.milliseconds(firsts), report.milliseconds(wholes)]
-
-
-def _size(folder: str) -> int:
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
 
 
 def _chat(seed: int) -> Tokens:

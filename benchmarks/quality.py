@@ -1,8 +1,10 @@
-"""How far reuse moves a real model's predictions from those of a cold evaluation."""
+"""How far reuse moves a real model's predictions from cold, and what preventing it costs."""
 
 from __future__ import annotations
 
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,17 @@ from rich.progress import track
 
 import llamaprefix
 from benchmarks import report
-from benchmarks.workloads import Request, Script, dropping
+from benchmarks.contestant import OURS, Setup
+from benchmarks.libraries import Apart
+from benchmarks.race import one_by_one, race
+from benchmarks.script import Request, Script
+from benchmarks.workloads import dropping, interleaved
 
 _SHIFTS, _LIMIT = 50, 500
 
 
 def cost_of_shift(model: Path) -> None:
-    requests = list(dropping(Script(model), _SHIFTS + 20, _LIMIT))
+    requests = list(dropping(Script(model, natural=True), _SHIFTS + 20, _LIMIT))
     first = next(i for i, request in enumerate(requests) if len(request.messages) < 2 * i + 2)
     settings: dict[str, Any] = {"n_ctx": 1024, "n_threads": os.cpu_count(), "verbose": False}
     cold = llama_cpp.Llama(str(model), **settings)
@@ -50,6 +56,29 @@ def cost_of_shift(model: Path) -> None:
         f"The cost of shift, over {_SHIFTS} shifts of one chat",
         ["Against cold", "Mean KL divergence", "95th percentile", "Same top token"],
         rows,
+    )
+
+
+def cost_of_determinism(setup: Setup) -> None:
+    turns = interleaved(Script(setup.model), opening=700, turns=3)
+    setups = {
+        "default": setup,
+        "flash_attn=True": replace(setup, flash=True),
+        "deterministic=True": replace(setup, flash=True, cache={"deterministic": True}),
+    }
+    entrants = {label: partial(Apart, OURS, each) for label, each in setups.items()}
+    records = race(entrants, one_by_one(replace(turn, timed=True) for turn in turns))
+    report.table(
+        "The cost of deterministic=True",
+        ["", "Cold request, ms", "Returning user, ms"],
+        (
+            [
+                label,
+                report.milliseconds(record.seconds[:4]),
+                report.milliseconds(record.seconds[4:]),
+            ]
+            for label, record in records.items()
+        ),
     )
 
 

@@ -1,56 +1,81 @@
-"""Running contestants side by side: a process each, taking turns request by request."""
+"""Running contestants side by side: a process each, taking turns wave by wave."""
 
 from __future__ import annotations
 
 import contextlib
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+import llama_cpp
 from rich.progress import track
 
-from benchmarks.contestants import Contestant, Result
+from benchmarks.contestant import Contestant, Result
 from benchmarks.report import notes
-from benchmarks.workloads import Request, best_prefixes
-
-_contestant: Contestant
+from benchmarks.script import Request, best_prefixes
 
 
-def _load(name: str, model: Path, settings: dict[str, Any]) -> None:
-    global _contestant
-    _contestant = Contestant(name, model, settings)
+@dataclass
+class Record:
+    results: list[Result] = field(default_factory=list)  # of the waves that are timed
+    decoded: int = 0
+    peak_bytes: int = 0
+
+    @property
+    def seconds(self) -> list[float]:
+        return [result.seconds for result in self.results]
+
+    @property
+    def first_tokens(self) -> list[float]:
+        return [seconds for result in self.results for seconds in result.first_tokens]
+
+    @property
+    def tokens_a_second(self) -> float:
+        tokens = sum(len(each) for result in self.results for each in result.arrivals)
+        return tokens / sum(self.seconds)
+
+    def against(self, other: Record) -> list[float]:
+        """Ratios of pairs that ran moments apart, which cancels the machine's slow spells."""
+        return [ours / theirs for ours, theirs in zip(self.seconds, other.seconds, strict=True)]
 
 
-def _close() -> None:
-    _contestant.llm.close()
-
-
-def _serve(request: Request, source: int) -> Result:
-    return _contestant.serve(request, source)
+def one_by_one(requests: Iterable[Request]) -> list[list[Request]]:
+    return [[request] for request in requests]
 
 
 def race(
-    model: Path, entrants: dict[str, tuple[str, dict[str, Any]]], requests: list[Request]
-) -> dict[str, list[Result]]:
-    """`entrants` gives the contestant and the settings for each label."""
-    results: dict[str, list[Result]] = {label: [] for label in entrants}
-    spawn = multiprocessing.get_context("spawn")
+    entrants: Mapping[str, Callable[[], Contestant]],
+    waves: list[list[Request]],
+    restarted: Iterable[str] = (),
+) -> dict[str, Record]:
+    """Those that are `restarted` get a new process for every wave."""
+    records = {label: Record() for label in entrants}
+    running: dict[str, Contestant] = {}
+    sources = iter(best_prefixes([request for wave in waves for request in wave]))
+
+    def stop(label: str) -> None:
+        if label in running:
+            records[label].peak_bytes = max(records[label].peak_bytes, running.pop(label).close())
+
+    order = list(entrants)
     with contextlib.ExitStack() as stack:
-        order = [
-            (
-                label,
-                stack.enter_context(ProcessPoolExecutor(1, spawn, _load, (name, model, settings))),
-            )
-            for label, (name, settings) in entrants.items()
-        ]
-        work = list(zip(requests, best_prefixes(requests), strict=True))
-        for request, (_, source) in track(
-            work, "Requests", console=notes, transient=True, refresh_per_second=0.5
-        ):
-            for label, process in order:
-                results[label].append(process.submit(_serve, request, source).result())
+        for label in order:
+            stack.callback(stop, label)
+        for wave in track(waves, "Requests", console=notes, transient=True, refresh_per_second=0.5):
+            running |= {label: entrants[label]() for label in order if label not in running}
+            source = max(next(sources)[1] for _ in wave)
+            for label in order:
+                result = running[label].serve(wave, source)
+                records[label].decoded += result.decoded
+                if wave[0].timed:
+                    records[label].results.append(result)
+                if label in restarted:
+                    stop(label)
             order.append(order.pop(0))  # nobody always goes first
-        for _, process in order:
-            process.submit(_close).result()
-    return results
+    return records
+
+
+def token_bytes(model: Path) -> int:
+    with contextlib.closing(llama_cpp.Llama(str(model), n_threads_batch=1, verbose=False)) as llm:
+        llm.eval([0] * 100)
+        return int(llama_cpp.llama_state_seq_get_size(llm.ctx, 0)) // 100

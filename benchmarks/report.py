@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Sequence
 from statistics import median, quantiles
 
@@ -19,13 +20,24 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -
 
 def milliseconds(seconds: Sequence[float]) -> str:
     """The median, and the middle half."""
-    low, _, high = quantiles(seconds)
+    low, _, high = quantiles(seconds, method="inclusive")
     return f"{median(seconds) * 1000:,.0f} ({low * 1000:,.0f} to {high * 1000:,.0f})"
 
 
-def target(what: str, ratio: float, most: float) -> bool:
-    met = ratio <= most
-    print(
-        f"- {what}: {ratio:.3f}x, target at most {most}x: {'met' if met else 'MISSED'}", flush=True
+def target(
+    what: str,
+    value: float,
+    bound: float,
+    spread: Sequence[float] = (),
+    *,
+    at_least: bool = False,
+    unit: str = "x",
+) -> bool:
+    met = value >= bound if at_least else value <= bound
+    middle = (
+        " ({0:.2f} to {2:.2f})".format(*quantiles(spread, method="inclusive")) if spread else ""
     )
+    wanted = f"at {'least' if at_least else 'most'} {bound:g}{unit}"
+    print(f"- {what}: {value:.3f}{unit}{middle}, target {wanted}: {'met' if met else 'MISSED'}")
+    sys.stdout.flush()
     return met

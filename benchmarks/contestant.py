@@ -1,0 +1,79 @@
+"""What every contestant is given, and what it gives back."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from benchmarks.script import Request
+
+STOCK, RAM_CACHE, DISK_CACHE = "stock", "LlamaRAMCache", "LlamaDiskCache"
+LLAMA_SERVER, EXAMPLE_SERVER = "llama-server", "examples/server"
+SLOT_FILES = "llama-server, slot saved by hand"
+FLOOR, OURS, OUR_SERVER = "floor", "llamaprefix", "llamaprefix serve"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The same for every contestant in a race. Each turns it into its own best settings."""
+
+    model: Path
+    n_ctx: int = 2048
+    threads: int = os.cpu_count() or 1
+    gpu_layers: int = -1
+    flash: bool = False
+    budget: int = 2 * 1024**3  # bytes of saved state, beyond one context
+    slots: int = 1  # contexts that a server may spend the budget on instead
+    shift: bool = False
+    folder: Path | None = None  # for state that outlives the process
+    cache: dict[str, Any] = field(default_factory=dict)  # more of our own settings
+    from_worker: bool = False  # a lone request is not sent from the main thread
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of one wave: the requests that were sent at the same moment."""
+
+    decoded: int
+    seconds: float
+    arrivals: list[list[float]]  # for each request, the seconds to each token
+
+    @property
+    def first_tokens(self) -> list[float]:
+        return [each[0] for each in self.arrivals]
+
+
+class Contestant(Protocol):
+    def serve(self, wave: list[Request], source: int) -> Result:
+        """`source` is the number of the earlier request that shares the most with this one."""
+
+    def close(self) -> int:
+        """Returns the process's peak memory in bytes."""
+
+
+def time_wave(
+    wave: list[Request], send: Callable[[Request], Iterable[Any]], *, from_worker: bool = False
+) -> tuple[float, list[list[float]]]:
+    def read(request: Request) -> list[float]:
+        texts, arrivals = [], []
+        for chunk in send(request):
+            if chunk["choices"] and (text := chunk["choices"][0]["delta"].get("content")):
+                arrivals.append(time.perf_counter() - started)
+                texts.append(text)
+        assert len(texts) == len(request.reply) and len(set(map(str.strip, texts))) == 1, texts
+        return arrivals
+
+    with ThreadPoolExecutor(len(wave)) as pool:
+        started = time.perf_counter()
+        arrivals = list((pool.map if from_worker or len(wave) > 1 else map)(read, wave))
+        return time.perf_counter() - started, arrivals
+
+
+def peak_bytes(maxrss: int) -> int:
+    return maxrss * (1 if sys.platform == "darwin" else 1024)
