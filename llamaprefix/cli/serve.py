@@ -16,6 +16,10 @@ from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
 from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.prompts import plain_chat_formats
+
+_LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
+_GRACE_SECONDS = 300  # for running requests, after a signal
 
 
 def _option(panel: str, meaning: str | None = None, **settings: Any) -> Any:
@@ -33,7 +37,9 @@ def serve(
     metrics_key: Annotated[
         str | None, _option("Server", "Sees all metrics.", envvar="LLAMAPREFIX_METRICS_KEY")
     ] = None,
-    max_body: Annotated[str, _option("Server", "A larger body gets 413.")] = "4MiB",
+    max_body: Annotated[
+        str | None, _option("Server", "A larger body gets 413. Default: by --n-ctx.")
+    ] = None,
     max_queue: Annotated[
         int, _option("Server", "With so many in flight, a request gets 429.", min=1)
     ] = 128,
@@ -72,7 +78,7 @@ def serve(
         rules = Rules(
             api_keys=tuple(api_key or ()),
             metrics_key=metrics_key,
-            max_body=parse_size("--max-body", max_body),
+            max_body=parse_size("--max-body", max_body or max(_LEAST_BODY, _TOKEN_BYTES * n_ctx)),
             max_queue=max_queue,
         )
         cores = os.cpu_count() or 1
@@ -102,7 +108,7 @@ def serve(
         }
         listener = _listen(host, port)
         llm = Llama(model, **settings)
-        app = make_app(LocalService(llm), rules)
+        app = make_app(LocalService(llm, len(rules.api_keys)), rules)
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -110,13 +116,12 @@ def serve(
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}/v1"
         notes.print(f"Serving {printable(model.stem)} at {printable(url)}", soft_wrap=True)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
+        uvicorn.Server(config).run([listener])
 
 
 def _known(chat_format: str | None) -> str | None:
-    from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry as Registry
-
-    if chat_format not in (None, *(known := sorted(Registry._chat_handlers))):
+    if chat_format not in (None, *(known := plain_chat_formats())):
         raise ValueError(f"--chat-format must be one of {', '.join(known)}")
     return chat_format
 

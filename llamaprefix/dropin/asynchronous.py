@@ -51,7 +51,8 @@ class AsyncLlama:
     async def run(self, work: Callable[[Llama], T]) -> T:
         """Call `work` with the model on a worker thread. Cancelling ends its next decode."""
         async with contextlib.aclosing(self._iterate(lambda llm: [work(llm)])) as results:
-            return await anext(results)
+            (result,) = [result async for result in results]
+        return result
 
     async def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def work(llm: Llama) -> Any:
@@ -93,10 +94,11 @@ class AsyncLlama:
             while item is not _END:
                 yield item
                 item, error = await arrived.get()
-            if error is not None:
-                raise error
-        finally:
+        except BaseException:
             cancel.set()
+            raise
+        if error is not None:
+            raise error
 
 
 async def started(stream: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:

@@ -22,7 +22,7 @@ from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import Loader
 from llamaprefix.dropin.prompts import Rendered, Renderer
 from llamaprefix.dropin.request import Bequest, Request
-from llamaprefix.dropin.tokenizer import CheckedTokenizer
+from llamaprefix.dropin.tokenizer import LONG_BYTES, CheckedTokenizer
 from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens, check_bias
@@ -297,6 +297,15 @@ class Llama(RequestAttributes):
     @_replaces(StockLlama.load_state)
     def load_state(self, state: LlamaState) -> None:
         states.load(self, state)
+
+    @_replaces(StockLlama.tokenize)
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
+        tokenizer = self.tokenizer_
+        is_long = type(text) is bytes and len(text) >= LONG_BYTES
+        if not (special and is_long and type(tokenizer) is CheckedTokenizer):
+            return super().tokenize(text, add_bos, special)
+        options = self._prefix_frames.latest.options
+        return tokenizer.tokenize_long(text, add_bos, options.namespace if options.store else None)
 
     @_replaces(StockLlama.tokenizer)
     def tokenizer(self) -> CheckedTokenizer:

@@ -10,11 +10,13 @@ from typing import Any
 
 import jinja2
 from llama_cpp.llama import Llama as StockLlama
+from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.dropin.attributes import RequestAttributes
 from llamaprefix.dropin.context import NeedsContext
 from llamaprefix.dropin.frames import Phase
+from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.dropin.trimming import Messages, messages_to_drop
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import PromptError
@@ -54,11 +56,14 @@ class Renderer:
             return self._tokens(prompt)
         return self._shared(messages, {"tools": tools}, _CONTINUATIONS)
 
+    def forget(self) -> None:
+        if isinstance(tokenizer := self._llm.tokenizer_, CheckedTokenizer):
+            tokenizer.forget()
+
     def stable_length(self, messages: Messages, arguments: Mapping[str, Any]) -> int:
         """How much of this chat's prompt any next turn will start with, or 0 if unknown."""
         handler = self._llm.chat_handler
-        name = getattr(handler, "__qualname__", "")
-        if handler is not None and not name.startswith("chat_formatter_to_"):
+        if handler is not None and not _only_formats(handler):
             return 0  # the user's own handler may have side effects, so it runs only once
         try:
             return len(self._shared(messages, arguments, ([], [_USER], [_REPLY, _USER])))
@@ -125,6 +130,16 @@ class Renderer:
                     ids.append(separator if separator != -1 else llm.token_eos())
             prompt = ids
         return as_tokens(prompt, self._backend.n_vocab)
+
+
+def plain_chat_formats() -> list[str]:
+    """The names of upstream's handlers that do no more than fill in a template."""
+    handlers = LlamaChatCompletionHandlerRegistry._chat_handlers
+    return sorted(name for name, handler in handlers.items() if _only_formats(handler))
+
+
+def _only_formats(handler: object) -> bool:
+    return getattr(handler, "__qualname__", "").startswith("chat_formatter_to_")
 
 
 def _as_messages(prompt: Any) -> Messages | None:

@@ -1,14 +1,26 @@
-"""Stock's tokenizer, which would abort on a bad id and crash after `close()`."""
+"""Stock's tokenizer, made safe after `close()` and for bad ids, and spared repeated work.
+
+Stock tokenizes a chat's whole history for every turn, and detokenizes the whole reply for every
+token. Here both cost little more than what is new.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+import hashlib
+import threading
+from array import array
+from functools import cached_property
 
+from cachetools import LRUCache
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.engine.segments import piece_of, safe_cuts, segments
 from llamaprefix.engine.validation import as_tokens
+
+LONG_BYTES = 2048
+_MEMO_BYTES, _ENTRY_BYTES = 16 * 1024**2, 400
 
 
 class CheckedTokenizer(LlamaTokenizer):
@@ -16,13 +28,56 @@ class CheckedTokenizer(LlamaTokenizer):
         super().__init__(llm)
         self._lifetime = lifetime
         self._n_vocab = llm.n_vocab()
+        self._bos = llm.token_bos()
+        self._pieces: tuple[dict[int, bytes], ...] = ({}, {})  # without and with special tokens
+        self._memo: LRUCache[tuple[str, bytes], array[int]] = LRUCache(
+            _MEMO_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES
+        )
+        self._lock = threading.RLock()
 
-    def tokenize(self, *args: Any, **kwargs: Any) -> list[int]:
+    def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
         with self._lifetime:
-            return super().tokenize(*args, **kwargs)
+            return super().tokenize(text, add_bos, special)
 
-    def detokenize(self, tokens: list[int], *args: Any, **kwargs: Any) -> bytes:
-        if len(tokens) and not 0 <= min(tokens) <= max(tokens) < self._n_vocab:
-            as_tokens(tokens, self._n_vocab)  # raises
+    def tokenize_long(self, text: bytes, add_bos: bool, namespace: str | None) -> list[int]:
+        """As `tokenize`. Segments are remembered within `namespace`, unless that is None."""
         with self._lifetime:
-            return super().detokenize(tokens, *args, **kwargs)
+            if not self._cuts or (add_bos and self._model.add_eos_token()):
+                return self.tokenize(text, add_bos)
+            ids = array("i", self.tokenize(b"") if add_bos else ())
+            for segment in segments(text, self._cuts):
+                ids += self._tokenize_segment(segment, namespace)
+            return ids.tolist()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._memo.clear()
+
+    def detokenize(
+        self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
+    ) -> bytes:
+        pieces = self._pieces[bool(special)]
+        with self._lifetime:
+            try:
+                text = b"".join(map(pieces.__getitem__, tokens))
+            except KeyError:
+                new = [token for token in tokens if token not in pieces]
+                for token in set(as_tokens(new, self._n_vocab).tolist()):
+                    pieces[token] = piece_of(self._model.vocab, token, special)
+                text = b"".join(map(pieces.__getitem__, tokens))
+        return text[1:] if text[:1] == b" " and tokens[0] == self._bos else text
+
+    @cached_property
+    def _cuts(self) -> frozenset[bytes]:
+        return safe_cuts(self._model.vocab)
+
+    def _tokenize_segment(self, segment: bytes, namespace: str | None) -> array[int]:
+        key = (namespace or "", hashlib.sha256(segment).digest())
+        with self._lock:
+            ids = None if namespace is None else self._memo.get(key)
+        if ids is None:
+            ids = array("i", self._model.tokenize(segment, add_bos=False, special=True))
+            if namespace is not None and len(ids) < _MEMO_BYTES // 8:
+                with self._lock:
+                    self._memo[key] = ids
+        return ids

@@ -35,6 +35,9 @@ class Prompts(Protocol):
     def prefix(self, prompt: Prompt, tools: Tools) -> Tokens:
         """What every request that goes on from `prompt` starts with."""
 
+    def forget(self) -> None:
+        """Let go of any text that was kept to tokenize it sooner."""
+
 
 class Pin:
     """Keeps a prefix cached until `release()`, or the end of its `with` block."""
@@ -53,12 +56,10 @@ class Pin:
                     pins = self._guard.pins
                     self._guard.run(lambda ex: pins.release(ex, lambda h: h is hold), reclaim=False)
 
-    @property
-    def _tier(self) -> str | None:
-        """Where the prefix is kept, or None once it is released or forgotten."""
-        if (hold := self._hold) is None or not hold.count:
-            return None
-        return "engine" if hold.branch else "ram"
+    def _saved_bytes(self) -> float:
+        """What it keeps in RAM: 0 once it is released or forgotten, and inf if it didn't fit."""
+        with self._guard.lock:
+            return self._hold.saved_bytes() if self._hold else 0
 
     def __enter__(self) -> Pin:
         return self
@@ -113,11 +114,14 @@ class PrefixCache:
 
     def forget(self, prompt: Prompt, *, tools: Tools = None) -> int:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
-        return forget(self._guard, self._namespace, _not_empty(self._prompts.prefix(prompt, tools)))
+        prefix = _not_empty(self._prompts.prefix(prompt, tools))
+        self._prompts.forget()
+        return forget(self._guard, self._namespace, prefix)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         self._scheduler.epoch += 1
+        self._prompts.forget()
         if self._options.is_root:
             forget_all(self._guard)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -53,6 +54,12 @@ class Hold:
                 "sequence to spare; release a pin or raise ram"
             )
         self.branch, branch.pinned, branch.owner = branch, True, None
+
+    def saved_bytes(self) -> float:
+        if self.tip is None or self.branch is not None:
+            return math.inf if self.branch else self.count
+        saved = {self.tip.checkpoint, *(span.block for span in self.tip.ancestry())}
+        return 1 + sum(state.nbytes for state in saved if state is not None)
 
     def let_go(self, executor: Executor) -> None:
         if self.branch is not None:

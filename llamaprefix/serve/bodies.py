@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_serializer,
+    model_validator,
+)
 
 _Text = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -27,6 +36,14 @@ class Called(Body):
     name: str
     arguments: str
 
+    @field_serializer("arguments")
+    def _as_object(self, arguments: str) -> Any:
+        """Templates iterate over the arguments, or would quote them a second time."""
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(value := json.loads(arguments), dict):
+                return value
+        return arguments
+
 
 class ToolCall(Body):
     id: str = ""
@@ -48,6 +65,9 @@ class Message(Body):
             "role": "system" if self.role == "developer" else self.role,
             "content": "\n".join(part.text for part in self.content or ()),
         }
+
+
+_Messages = Annotated[list[Message], Field(min_length=1, max_length=4096)]
 
 
 class Function(Body):
@@ -83,7 +103,7 @@ class Prompted(Salted):
     """A body for the routes under /cache."""
 
     prompt: str | list[int] | None = None
-    messages: Annotated[list[Message], Field(min_length=1)] | None = None
+    messages: _Messages | None = None
     tools: Annotated[list[Tool], Field(max_length=128)] | None = None
 
     @model_validator(mode="after")
@@ -128,8 +148,14 @@ class Generation(Prompted, Sampling):
     n: Literal[1] | None = None
 
 
+def _unwrap(prompt: Any) -> Any:
+    """Some clients send a list of one prompt."""
+    is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list)
+    return prompt[0] if is_wrapped else prompt
+
+
 class Completion(Generation):
-    prompt: str | list[int]
+    prompt: Annotated[str | list[int], BeforeValidator(_unwrap)]
     messages: None = None
     tools: None = None
     logprobs: None = None
@@ -138,7 +164,7 @@ class Completion(Generation):
 
 
 class Chat(Generation):
-    messages: Annotated[list[Message], Field(min_length=1)]
+    messages: _Messages
     prompt: None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tool_choice: Tool | Literal["none", "auto", "required"] | None = None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from dataclasses import dataclass, field
 
 import anyio
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamaprefix.errors import ConfigError
@@ -15,13 +17,14 @@ from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Tenant
 
 _OPEN_PATHS = ("/health", "/openapi.json")
+BODY_SECONDS = 20
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     metrics_key: str | None = field(default=None, repr=False)
-    max_body: int = 4 * 1024**2
+    max_body: int
     max_queue: int = 128  # requests that are running or waiting
 
     def __post_init__(self) -> None:
@@ -90,13 +93,15 @@ class Gate:
 
     async def _until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Cancel the route if the client leaves, which can be heard once the body is read."""
-        is_read = anyio.Event()
+        is_read, deadline = anyio.Event(), anyio.current_time() + BODY_SECONDS
 
         async def reading() -> Message:
-            message = await receive()
-            if not message.get("more_body"):
-                is_read.set()
-            return message
+            with anyio.CancelScope(deadline=math.inf if is_read.is_set() else deadline):
+                message = await receive()
+                if not message.get("more_body"):
+                    is_read.set()
+                return message
+            raise HTTPException(408, f"the body did not arrive within {BODY_SECONDS} seconds")
 
         async def watch() -> None:
             await is_read.wait()

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import threading
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Literal, Protocol
 
+from llamaprefix.config import parse_size
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import ConfigError
 from llamaprefix.report import Report, Stats
-from llamaprefix.runtime.cache import Pin
 from llamaprefix.serve.bodies import Generation, Prompted
-from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.constraints import Constraints
+from llamaprefix.serve.pins import PinBoard
 from llamaprefix.serve.replies import refusing, replies
 from llamaprefix.serve.tool_calls import Json
 
-MOST_PINS = 32  # for each API key
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
 
 
@@ -47,17 +46,19 @@ class Service(Protocol):
 
 
 class LocalService:
-    def __init__(self, llm: Llama) -> None:
+    def __init__(self, llm: Llama, tenants: int) -> None:
         if llm.prefix_cache is None:
             raise ConfigError("this model's kind of memory is not cached, so it can't be served")
         self.model = Path(llm.model_path).stem
         self._llm = AsyncLlama(llm)
-        self._pins: dict[Tenant, dict[str, Pin]] = {}
-        self._pins_lock = threading.Lock()
+        self._constraints = Constraints(llm)
+        self._pins = PinBoard(parse_size("ram", llm.prefix_cache.config.ram), tenants)
 
     def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
         namespace = tenant.namespace(body.cache_salt)
-        return self._llm._iterate(lambda llm: replies(llm, body, self.model), namespace=namespace)
+        return self._llm._iterate(
+            lambda llm: replies(llm, body, self.model, self._constraints), namespace=namespace
+        )
 
     async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
         def work(llm: Llama) -> Json:
@@ -73,36 +74,15 @@ class LocalService:
                     case "forget":
                         return {"removed_tokens": cache.forget(prompt, tools=tools)}
                     case "pin":
-                        self._keep(tenant, name, cache.pin(prompt, tools=tools), body.field)
+                        self._pins.keep(tenant.id, name, cache.pin(prompt, tools=tools), body.field)
                         return {"pinned": True}
                     case "unpin":
-                        return {"released": self._release(tenant, name)}
+                        return {"released": self._pins.release(tenant.id, name)}
 
         return await self._llm.run(work)
 
     async def stats(self) -> dict[str, Stats]:
         return {"0": await self._llm.run(lambda llm: llm.prefix_cache.stats())}
-
-    def _keep(self, tenant: Tenant, name: str, pin: Pin, field: str) -> None:
-        """A pin in the engine would take room from every other client's requests."""
-        with self._pins_lock:
-            pins = {k: p for k, p in self._pins.get(tenant, {}).items() if p._tier is not None}
-            if pin._tier == "engine":
-                pin.release()
-                raise Refusal(409, "there is no room to pin it in RAM; raise --ram", field)
-            if name not in pins and len(pins) >= MOST_PINS:
-                pin.release()
-                raise Refusal(409, f"{MOST_PINS} prefixes are pinned already; unpin one", field)
-            if name in pins:
-                pins[name].release()
-            self._pins[tenant] = pins | {name: pin}
-
-    def _release(self, tenant: Tenant, name: str) -> bool:
-        with self._pins_lock:
-            if (pin := self._pins.get(tenant, {}).pop(name, None)) is None or pin._tier is None:
-                return False
-            pin.release()
-            return True
 
 
 def _report(report: Report) -> Json:

@@ -1,7 +1,7 @@
 """Tool calls in OpenAI's shape, from what the model wrote.
 
-Upstream's template handler makes a call only when a tool is named. Otherwise a model writes its
-calls as text: here, as `{"name": ..., "arguments": ...}`, bare or between <tool_call> tags.
+A model writes its calls as text. We read `{"name": ..., "arguments": ...}`, bare or between
+<tool_call> tags, and a call that the client demands is held to the bare form.
 """
 
 from __future__ import annotations
@@ -18,29 +18,18 @@ _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 Json = dict[str, Any]
 
 
-def schema_of_any_call(tools: list[Json]) -> Json:
-    functions = [tool["function"] for tool in tools]
-    calls = [
-        {
-            "properties": {"name": {"const": each["name"]}, "arguments": _rebased(each, index)},
-            "required": ["name", "arguments"],
-        }
-        for index, each in enumerate(functions)
-    ]
-    definitions = {
-        f"{index}-{name}": _prefix_refs(schema, index)
-        for index, each in enumerate(functions)
-        for name, schema in each["parameters"].get("$defs", {}).items()
-    }
-    return {"anyOf": calls, "$defs": definitions}
-
-
-def _rebased(function: Json, index: int) -> Any:
-    return _prefix_refs({k: v for k, v in function["parameters"].items() if k != "$defs"}, index)
-
-
-def _prefix_refs(schema: Any, index: int) -> Any:
-    return json.loads(json.dumps(schema).replace('"#/$defs/', f'"#/$defs/{index}-'))
+def schema_of_a_call(functions: list[Json]) -> Json:
+    calls = []
+    for index, function in enumerate(functions):
+        place = f"#/anyOf/{index}/properties/arguments"  # where its own references now start
+        moved = json.dumps(function["parameters"]).replace('"$ref": "#', f'"$ref": "{place}')
+        arguments = {"type": "object"} | json.loads(moved)
+        if "properties" in arguments:
+            arguments.setdefault("additionalProperties", False)
+        properties = {"name": {"const": function["name"]}, "arguments": arguments}
+        closed = {"required": list(properties), "additionalProperties": False}
+        calls.append({"type": "object", "properties": properties, **closed})
+    return {"anyOf": calls}
 
 
 def parse(text: str, names: set[str]) -> tuple[str, list[Json]]:
@@ -71,17 +60,10 @@ def in_reply(reply: Json, names: set[str]) -> Json:
 
 def in_stream(chunks: Iterable[Json], names: set[str]) -> Iterator[Json]:
     """Text that may turn out to be a call is held back until the end."""
-    text, sent, begun = "", 0, set()
+    text, sent = "", 0
     for chunk in chunks:
         choice = chunk["choices"][0]
-        delta = choice["delta"] = {k: v for k, v in choice["delta"].items() if v is not None}
-        delta.pop("function_call", None)
-        for call in delta.get("tool_calls", ()):  # clients join these, and upstream repeats them
-            if call["index"] in begun:
-                for repeated in ("id", "type"):
-                    call.pop(repeated, None)
-                call["function"].pop("name", None)
-            begun.add(call["index"])
+        delta = choice["delta"]
         text += delta.pop("content", "")
         ready = _surely_text(text)
         if choice["finish_reason"] is not None:

@@ -101,6 +101,7 @@ def test_errors_namespaces_and_run(load):
         for stream in (False, True):
             with pytest.raises(PromptError, match="exceed"):
                 await llm(text(1, 2000), stream=stream)
+        assert (await llm.run(lambda llm: llm.with_cache(namespace="b")))("Hi")["choices"]
         tenant = llm.with_cache(namespace="a")
         await tenant.run(lambda llm: llm.prefix_cache.warm(text(1, 50)))
         for each, cached in ((tenant, 50), (llm, 0)):

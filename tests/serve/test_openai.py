@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from llamaprefix.serve.bodies import Message
 from tests.serve.process import serving
 from tests.support import EOS, stock, system, text, user, words
 
@@ -14,6 +15,7 @@ CITY = {
     "type": "object",
     "properties": {"city": {"$ref": "#/$defs/City"}},
     "required": ["city"],
+    "additionalProperties": False,
     "$defs": {"City": {"enum": ["Oslo", "Lima"]}},
 }
 TOOLS = [
@@ -82,7 +84,9 @@ def test_a_stream_has_the_text_and_usage_of_the_whole_reply(client, ending):
 def test_completions(client, prompt):
     arguments = {"prompt": prompt, "max_tokens": 6, "temperature": 0, **NO_END}
     expected = stock(flash_attn=True)(**arguments)["choices"][0]["text"]
-    assert client.completions.create(model="any", **arguments).choices[0].text == expected
+    for sent in (prompt, [prompt]):
+        reply = client.completions.create(model="any", **arguments | {"prompt": sent})
+        assert reply.choices[0].text == expected
     *chunks, last = client.completions.create(
         model="any", stream=True, stream_options={"include_usage": True}, **arguments
     )
@@ -147,6 +151,54 @@ def schema(value):
     return {"response_format": {"type": "json_schema", "json_schema": {"schema": value}}}
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(
+            {"type": "string", "pattern": pattern}
+            for pattern in (r"^\[[a-z]+]$", r"^\d{3}$", "^((((a?){40}){40}){40}){40}$")
+        ),
+        {"type": "string", "maxLength": 5000},
+        {"properties": {"any": {"description": "Any value"}}},
+        {"$ref": "#/$defs/N", "$defs": {"N": {"properties": {"next": {"$ref": "#/$defs/N"}}}}},
+    ],
+    ids=str,
+)
+def test_schemas_that_upstream_can_t_convert_work(client, value):
+    assert chat(client, [user("Hi")], extra_body=schema(value)).choices[0].message.content
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        {"type": "array", "minItems": 10**9},
+        {"type": "string", "pattern": "^a{999999999}$"},
+        {"type": "string", "pattern": "^[a]" + "+" * 3000 + "$"},
+        {"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}},
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_absurd_schema_gets_an_answer(server, value):
+    assert server.send("/v1/completions", {"prompt": "a", **schema(value)})[0] in (200, 400)
+
+
+def test_a_bias_and_a_schema_both_hold(client):
+    wanted = schema({"type": "string", "minLength": 3, "maxLength": 3})
+    reply = chat(client, [user("Hi")], logit_bias={"65": 100}, extra_body=wanted)
+    assert reply.choices[0].message.content == '"AAA"'
+
+
+def test_a_call_that_is_cut_short_is_no_call(client):
+    (choice,) = chat(client, [user("Hi")], tools=TOOLS, tool_choice="required").choices
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+
+
+def test_a_template_gets_a_call_s_arguments_as_an_object():
+    call = {"id": "1", "function": {"name": "time", "arguments": '{"city": "Oslo"}'}}
+    message = Message.model_validate({"role": "assistant", "tool_calls": [call]})
+    assert message.plain()["tool_calls"][0]["function"]["arguments"] == {"city": "Oslo"}
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("fields", "param"),
@@ -166,9 +218,10 @@ def schema(value):
         ({"tool_choice": "some"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (schema({"type": "colour"}), "response_format"),
-        (schema({"items": {}, "minItems": 10**9}), "response_format"),
-        (schema({"pattern": "^a{999999999}$"}), "response_format"),
-        (schema({"$ref": "#/$defs/a", "$defs": {"a": {"$ref": "#/$defs/a"}}}), "response_format"),
+        (schema({"$ref": "#/$defs/missing"}), "response_format"),
+        (schema({"type": "string", "pattern": "("}), "response_format"),
+        (schema({"description": "a" * 70_000}), "response_format"),
+        ({**schema({}), "logit_bias": {"999": 1}}, "logit_bias"),
     ],
     ids=lambda value: str(value)[:40],
 )

@@ -1,7 +1,9 @@
 """Keys, limits, disconnects and shutdown."""
 
+import asyncio
 import contextlib
 import http.client
+import itertools
 import json
 import socket
 import subprocess
@@ -12,6 +14,9 @@ import pytest
 from typer.testing import CliRunner
 
 from llamaprefix.cli import app
+from llamaprefix.serve import gate
+from llamaprefix.serve.app import make_app
+from llamaprefix.serve.service import LocalService
 from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
 from tests.support import EOS, WAIT, until, words
@@ -80,6 +85,30 @@ def test_pins_are_limited_for_each_key(keyed):
     assert keyed.send("/cache/pin", bodies[-1], "blue")[0] == 200
     for body in bodies:
         keyed.send("/cache/unpin", body, "blue")
+
+
+def test_one_key_can_t_pin_the_others_out(keyed):
+    bodies = [{"prompt": words(seed, 120), "cache_salt": "large"} for seed in range(8)]
+    statuses = [keyed.send("/cache/pin", body, "red")[0] for body in bodies]
+    assert (statuses[0], statuses[-1], keyed.send("/cache/pin", bodies[0], "blue")[0]) == (
+        200,
+        409,
+        200,
+    )
+    for key, body in itertools.product(("red", "blue"), bodies):
+        keyed.send("/cache/unpin", body, key)
+
+
+def test_a_body_that_stalls_is_a_408(load, monkeypatch):
+    monkeypatch.setattr(gate, "BODY_SECONDS", 0.01)
+    app, sent = make_app(LocalService(load(), 0), gate.Rules(max_body=99)), []
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+    asyncio.run(app({**scope, "headers": []}, asyncio.Event().wait, send))
+    assert sent[0]["status"] == 408
 
 
 @pytest.mark.parametrize("chunked", [False, True])
