@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import batching, chart, counts, disk, peers, quality
+from benchmarks import batching, chart, counts, disk, eviction, overhead, peers, quality
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, SLOT_FILES, Setup
 from llamaprefix.testing import smollm2
 
@@ -19,6 +19,10 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "lone": batching.lone_caller,
     "burst": batching.burst,
     "gap": batching.worst_gap,
+    "token": lambda _: overhead.each_token(),
+    "planning": lambda _: overhead.planning(),
+    "tokenizing": overhead.tokenizing,
+    "traffic": lambda _: eviction.on_other_traffic(),
     "disk": disk.cost_of_writing,
     "index": lambda _: disk.growth_of_the_index(),
     "kinds": lambda _: counts.every_kind(),
@@ -26,7 +30,8 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "shift": lambda setup: quality.cost_of_shift(setup.model),
     "deterministic": quality.cost_of_determinism,
 }
-_WORKLOADS = list(peers.catalogue(Path()))
+_OF_TRACE: dict[str, Callable[[Path], Iterable[bool]]] = {"eviction": eviction.on_a_trace}
+_NAMES = f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE])}"
 
 
 def _file(meaning: str) -> Any:
@@ -34,27 +39,22 @@ def _file(meaning: str) -> Any:
 
 
 def main(
-    parts: Annotated[
-        list[str] | None,
-        typer.Argument(help=f"Default: all. peers ({', '.join(_WORKLOADS)}), {', '.join(_PARTS)}."),
-    ] = None,
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Default: all of {_NAMES}.")] = None,
     model: Annotated[Path | None, _file("Default: SmolLM2.")] = None,
     llama_server: Annotated[Path | None, _file("The llama-server program.")] = None,
     example_server: Annotated[Path | None, _file("examples/server/server.py.")] = None,
     agent_log: Annotated[Path | None, _file("Agent runs, as JSONL with messages.")] = None,
+    trace: Annotated[Path | None, _file("A trace in Mooncake's format.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Race only this contestant.")] = None,
     both: Annotated[bool, typer.Option(help="Try all with flash attention and without.")] = False,
     picture: Annotated[Path | None, typer.Option(help="Draw the peers' results here.")] = None,
 ) -> None:
     """Print the results as Markdown. The exit status is 1 if a target was missed."""
     catalogue = peers.catalogue(agent_log)
-    names = [
-        n
-        for part in parts or ["peers", *_PARTS]
-        for n in (catalogue if part == "peers" else [part])
-    ]
+    known = [*catalogue, *_PARTS, *(_OF_TRACE if trace else ())]
+    names = [name for part in parts or known for name in (catalogue if part == "peers" else [part])]
     for name in names:
-        if name not in catalogue and name not in _PARTS:
+        if name not in known:
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
     setup = Setup(model=model or smollm2())
     given = {LLAMA_SERVER: llama_server, SLOT_FILES: llama_server, EXAMPLE_SERVER: example_server}
@@ -73,6 +73,8 @@ def main(
             met += targets
             if picture is not None:
                 chart.draw(records, picture)
+        elif trace and name in _OF_TRACE:
+            met += _OF_TRACE[name](trace)
         else:
             met += _PARTS[name](setup) or ()
     raise typer.Exit(0 if all(met) else 1)

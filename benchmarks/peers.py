@@ -42,7 +42,7 @@ class Workload:
     title: str
     requests: Callable[[Script], Iterable[Request]]
     setup: dict[str, Any] = field(default_factory=dict)
-    flash: tuple[str, ...] = ()  # who is faster here with flash attention
+    flash: tuple[str, ...] = (STOCK,)  # on CPU it pays for long prompts, and in a shared pool
     at_once: int = 1
     restarts: bool = False
     does_less: bool = False  # than llama-server, by design
@@ -60,18 +60,28 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             "More chats than the budget holds",
             partial(chats, rules=1000, opening=300, turns=3, users=8),
             {"budget": 112 * 1024**2},
+            flash=(STOCK, RAM_CACHE, *SERVER_PEERS),
             does_less=True,
         ),
         "agents": Workload(
             "Agent runs",
             lambda script: workloads.agents(script, agent_log or Path()),
             {"n_ctx": 3072, "slots": 3},
+            flash=_ALL,
         ),
-        "edits": Workload("Regenerate and edit", workloads.edits, {"slots": 2}),
-        "trimmed": Workload("A trimmed history", workloads.trimmed, {"shift": True}),
+        "edits": Workload(
+            "Regenerate and edit", workloads.edits, {"slots": 2}, (STOCK, *SERVER_PEERS)
+        ),
+        "trimmed": Workload(
+            "A trimmed history",
+            workloads.trimmed,
+            {"shift": True},
+            (STOCK, RAM_CACHE, DISK_CACHE, FLOOR, EXAMPLE_SERVER),
+        ),
         "restart": Workload(
             "A restart",
             partial(chats, opening=1500, turns=6, users=1),
+            flash=(STOCK, LLAMA_SERVER),
             restarts=True,
             does_less=True,
         ),
@@ -79,10 +89,10 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             "8 concurrent users",
             partial(chats, opening=250, turns=5, users=8, length=32),
             {"n_ctx": 1024, "slots": 8},
-            flash=(OURS, OUR_SERVER),
+            flash=(STOCK, OURS, OUR_SERVER),
             at_once=8,
         ),
-        "no-reuse": Workload("No reuse", workloads.no_reuse),
+        "no-reuse": Workload("No reuse", workloads.no_reuse, flash=_ALL),
     }
     return {name: each for name, each in every.items() if agent_log or name != "agents"}
 

@@ -52,8 +52,11 @@ class Script:
     def tokenize(self, text: str) -> list[int]:
         return self._vocabulary.tokenize(text.encode(), add_bos=False, special=True)
 
+    def format(self, messages: list[Any]) -> str:
+        return self._format(messages=messages).prompt
+
     def render(self, messages: list[Any]) -> list[int]:
-        return self.tokenize(self._format(messages=messages).prompt)
+        return self.tokenize(self.format(messages))
 
     def message(self, role: str, seed: object, tokens: int) -> dict[str, str]:
         return {"role": role, "content": prose(seed, tokens, lambda text: len(self.tokenize(text)))}

@@ -5,6 +5,7 @@ import typer
 from llamaprefix.cli.demo import demo
 from llamaprefix.cli.inspect import inspect
 from llamaprefix.cli.serve import serve
+from llamaprefix.cli.simulate import simulate
 from llamaprefix.cli.store import store
 from llamaprefix.cli.warm import warm
 
@@ -17,5 +18,6 @@ app = typer.Typer(
 app.command()(demo)
 app.command()(inspect)
 app.command()(serve)
+app.command()(simulate)
 app.command()(warm)
 app.add_typer(store, name="store")

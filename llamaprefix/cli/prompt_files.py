@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from llamaprefix.replay.files import as_text, json_lines, parse_json
 
 
 @dataclass(frozen=True)
@@ -18,34 +19,15 @@ class Entry:
 
 def read_entries(path: Path, *, as_system: bool) -> list[Entry]:
     """Raises `ValueError` with the place and the cause."""
-    try:
-        text = path.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+    suffix = path.suffix.lower()
+    if suffix in (".jsonl", ".ndjson"):
+        return [chat for place, value in json_lines(path) for chat in _chats(place, value)]
+    text = as_text(str(path), path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip():
         raise ValueError(f"{path} is empty")
-    if "\0" in text:
-        raise ValueError(f"{path} has NUL bytes, as UTF-16 does; save it as UTF-8")
-    suffix = path.suffix.lower()
     if suffix == ".json":
-        return list(_chats(str(path), _parse(str(path), text)))
-    if suffix in (".jsonl", ".ndjson"):
-        lines = {
-            f"{path}, line {n}": line for n, line in enumerate(text.split("\n"), 1) if line.strip()
-        }
-        return [
-            chat for place, line in lines.items() for chat in _chats(place, _parse(place, line))
-        ]
+        return list(_chats(str(path), parse_json(str(path), text)))
     return [Entry(str(path), [{"role": "system", "content": text}] if as_system else text)]
-
-
-def _parse(place: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except RecursionError as error:
-        raise ValueError(f"{place} is nested too deeply") from error
-    except ValueError as error:
-        raise ValueError(f"{place} is not valid JSON: {error}") from error
 
 
 def _chats(place: str, value: Any) -> Iterator[Entry]:

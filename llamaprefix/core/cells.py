@@ -63,6 +63,12 @@ class CellTable:
         count = len(tokens)
         assert 0 < count <= self.capacity - self.used
         cells, head = self._cells_of.setdefault(seq, []), self._head
+        if count == 1 and not self._sequences.item(head):  # most generated tokens, and far quicker
+            self._token[head], self._position[head] = tokens[0], len(cells)
+            self._sequences[head] = 1 << seq
+            cells.append(head)
+            self.used, self._head = self.used + 1, head + 1
+            return
         free: slice | NDArray[np.intp] = slice(head, head + count)
         numbers: Iterable[int] = range(head, head + count)
         if np.count_nonzero(self._sequences[free]):  # there are holes to fill

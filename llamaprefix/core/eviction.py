@@ -5,25 +5,10 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections.abc import Callable
-from typing import Protocol
+from operator import attrgetter
 
+from llamaprefix.core.policy import Policy, Rank
 from llamaprefix.core.span import Span
-
-
-class Policy(Protocol):
-    def rank(self, span: Span) -> float:
-        """The leaf with the lowest rank is evicted first."""
-
-
-class FavourChats:
-    """Least recently used, but a chat that has come back counts as newer, a dead tail as older."""
-
-    REQUESTS_PER_TURN = 500
-    MOST_TURNS = 3
-
-    def rank(self, span: Span) -> float:
-        turns = -1 if span.dead else min(span.turns, self.MOST_TURNS)
-        return span.used + turns * self.REQUESTS_PER_TURN
 
 
 class Candidates:
@@ -60,6 +45,40 @@ class Candidates:
         return self._key(span), next(self._order), span
 
 
+class Leaves:
+    """The leaves that may be evicted. Ranks change as they age, but not their order in a group."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._groups: dict[int, Candidates] = {}
+        self._last: tuple[int, Rank, Candidates] | None = None
+
+    def offer(self, span: Span) -> None:
+        if (group := _group(span)) not in self._groups:
+            self._groups[group] = Candidates(
+                attrgetter("used"), lambda span: is_evictable_leaf(span) and _group(span) == group
+            )
+        self._groups[group].offer(span)
+        if span.dead:
+            self._last = None
+
+    def lowest(self) -> Span | None:
+        rank = self._policy.rank
+        if self._last is not None:  # the rest of a path goes without a look at the other groups
+            now, last, group = self._last
+            if now == self._policy.now and (span := group.lowest()) and rank(span) <= last:
+                return span
+        span = min(
+            filter(None, map(Candidates.lowest, self._groups.values())), key=rank, default=None
+        )
+        self._last = (self._policy.now, rank(span), self._groups[_group(span)]) if span else None
+        return span
+
+
+def _group(span: Span) -> int:
+    return -1 if span.dead else span.group
+
+
 def is_evictable_leaf(span: Span) -> bool:
     return span.block is not None and not (span.children or span.seqs or span.refs)
 
@@ -72,7 +91,7 @@ def has_spare_checkpoint(span: Span) -> bool:
 
 
 def live_children(span: Span) -> int:
-    return sum(not child.dead for child in span.children.values())
+    return len(span.children) - sum(child.dead for child in span.recent_children())
 
 
 def checkpoint_worth(span: Span) -> float:

@@ -47,6 +47,8 @@ class Holdings:
 
     def has_room(self, branch: Branch, count: int) -> bool:
         """Whether `branch` can grow by `count` tokens with every other branch in place."""
+        if len(self.branches) == 1:
+            return self.table.used + count <= self.table.capacity
         others = (other.length for other in self.branches.values() if other is not branch)
         windows = self.pool.memory.window_cells(others)
         return max(self.table.used, windows + branch.length) + count <= self.table.capacity
@@ -84,7 +86,12 @@ class Holdings:
 
     def append(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
         self.table.append(branch.seq, tokens)
-        self._grow(branch, cursor, tokens, private=not cursor.store and not branch.tip.private)
+        tip = branch.tip
+        private = not cursor.store and not tip.private
+        if not private and tip.used == cursor.visit.request and tip.can_grow(len(tokens)):
+            branch.tip = cursor.tip = self.tree.lengthen(tip, tokens)  # most generated tokens
+        else:
+            self._grow(branch, cursor, tokens, private=private)
 
     def decode(self, branch: Branch, cursor: Cursor, tokens: Tokens) -> None:
         self.append(branch, cursor, tokens)
@@ -137,6 +144,8 @@ class Holdings:
 
 
 def touch(span: Span, visit: Visit) -> None:
-    span.used = max(span.used, visit.request)
-    span.turns = max(span.turns, visit.turns)
+    if visit.request > span.used:
+        span.used, span.group = visit.request, visit.group_at(span.end)
+        if span.parent is not None and len(siblings := span.parent.children) > 1:
+            siblings[span.key] = siblings.pop(span.key)
     span.dead = False

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from llamaprefix.core.branch import Branch, Cursor
-from llamaprefix.core.eviction import Policy
 from llamaprefix.core.holdings import Holdings
 from llamaprefix.core.plan import (
     Demand,
@@ -21,6 +20,7 @@ from llamaprefix.core.plan import (
     Step,
     Take,
 )
+from llamaprefix.core.policy import Policy, Rank
 from llamaprefix.core.span import BLOCK_TOKENS, Span
 from llamaprefix.core.tokens import NO_TOKENS
 from llamaprefix.core.tree import Match
@@ -183,10 +183,10 @@ class Planner:
         size = (branch.length + 1) * self.held.token_bytes
         return self.held.pool.idle_cells_cost and size < self.ram_bytes
 
-    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, float]:
+    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, Rank]:
         """The branch with the weakest claim is the first to leave the engine."""
         if not self._is_idle(cursor, branch):
-            return True, True, -branch.owner.visit.request if branch.owner else 0
+            return True, True, (0, -branch.owner.visit.request if branch.owner else 0)
         return False, len(branch.tip.seqs) == 1, self.policy.rank(branch.tip)
 
     def _fits(self, staying: list[Branch], demand: Demand, route: _Route) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,6 +16,7 @@ Blob = NDArray[np.uint8]
 BLOCK_TOKENS = 256
 SPAN_BYTES = 1024  # what the Python objects behind one saved span weigh, rounded up
 SAVED_BYTES = 256  # the same for one block or checkpoint
+_RECENT = 64
 
 
 def block_bytes(blob_bytes: int, tokens: int) -> int:
@@ -62,7 +64,7 @@ class Span:
     tokens: Tokens = field(default_factory=NO_TOKENS.view)
     start: int = 0
     end: int = 0
-    children: dict[int, Span] = field(default_factory=dict)
+    children: dict[int, Span] = field(default_factory=dict)  # the last visited comes last
 
     seqs: frozenset[int] = frozenset()  # the engine's sequences that hold it
     block: Block | None = None
@@ -77,7 +79,7 @@ class Span:
     approximate: bool = False  # shifted, or decoded on top of shifted state
 
     used: int = 0  # the number of the last request that passed through
-    turns: int = 0  # how often its chat has come back
+    group: int = 0  # what the policy likens it to, as of that request
     dead: bool = False  # a reply that its own chat went on without
 
     def ancestry(self) -> Iterator[Span]:
@@ -86,6 +88,19 @@ class Span:
         while span.parent is not None:
             yield span
             span = span.parent
+
+    def can_grow(self, count: int) -> bool:
+        """Whether one sequence alone ends here, and nothing else depends on where that is."""
+        return (
+            len(self.seqs) == 1
+            and 0 < len(self.tokens) <= BLOCK_TOKENS - count
+            and not (self.children or self.block or self.checkpoint or self.refs)
+            and not (self.sealed or self.warmed or self.dead)
+        )
+
+    def recent_children(self) -> Iterator[Span]:
+        """The latest few, latest first. A system prompt can have thousands."""
+        return itertools.islice(reversed(self.children.values()), _RECENT)
 
     def path(self) -> list[Span]:
         return list(self.ancestry())[::-1]

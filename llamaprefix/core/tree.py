@@ -48,14 +48,21 @@ class Tree:
     def match(self, namespace: str, tokens: Tokens, keys: Sequence[int] = ()) -> Match:
         """The longest held prefix of `tokens`, entering the asides in `keys`. Changes nothing."""
         spans: list[Span] = []
-        length = 0
+        length, total = 0, len(tokens)
         span = self.roots.get(namespace)
-        while span is not None and length == span.end and length < len(tokens):
-            key = next((key for key in keys if key in span.children), int(tokens[length]))
-            span = span.children.get(key)
-            if span is not None and (common := common_prefix(span.tokens, tokens[length:])):
-                spans.append(span)
+        while span is not None and length == span.end and length < total:
+            key = tokens.item(length)
+            if keys:
+                key = next((aside for aside in keys if aside in span.children), key)
+            if (span := span.children.get(key)) is None:
+                break
+            if span.tokens.tobytes() == tokens[length : span.end].tobytes():  # sooner than arrays
+                length = span.end
+            elif common := common_prefix(span.tokens, tokens[length:]):
                 length += common
+            else:
+                break
+            spans.append(span)
         return Match(spans, length)
 
     def boundary(self, below: Span, position: int) -> Span:
@@ -76,6 +83,17 @@ class Tree:
             child.seqs |= {seq}
             tip, tokens, aside = child, tokens[len(child.tokens) :], False
         return tip
+
+    def lengthen(self, tip: Span, tokens: Tokens) -> Span:
+        """As `extend` and then `merge_up`, in one move. `tip` must be able to grow."""
+        parent, joined = tip.parent, np.concatenate((tip.tokens, tokens))
+        assert parent is not None
+        span = Span(tip.namespace, parent, tip.key, joined, tip.start, tip.start + len(joined))
+        span.seqs, span.private, span.approximate = tip.seqs, tip.private, tip.approximate
+        span.used, span.group = tip.used, tip.group
+        parent.children[tip.key] = span
+        tip.removed, tip.tokens = True, NO_TOKENS
+        return span
 
     def hold(self, tip: Span, seq: int) -> None:
         """Record that `seq` holds the path to `tip`."""

@@ -1,21 +1,36 @@
-"""Recognising a returning chat without a session id, even after its state was evicted.
+"""Recognising what comes back without a session id, even after its state was evicted.
 
-A prompt is the next turn of an earlier one if it starts with it. Only hashes are kept, in a
-table of fixed size. A collision can misjudge what to evict, never what to answer.
+A prompt leaves a *mark* at the end of each full page and one at its own end. A prompt that has
+another's end mark is its next turn. Only hashes are kept, in a table of fixed size. A collision
+can misjudge what to evict, never what to answer.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaprefix.core.span import BLOCK_TOKENS
 from llamaprefix.core.tokens import Tokens
 
 UNSTABLE_TOKENS = 8  # templates may rewrite the end of a prompt once it is history
-_SLOTS = 2**16
-_ENTRY = np.dtype([("hash", "u8"), ("request", "i8"), ("length", "i4"), ("turns", "i4")])
+
+# A mark's *group* is a level, for how often its chat came back, and a sort. The first sorts are
+# for a chat's own pages, by how many the prompt added, in powers of four.
+LEVELS, SORTS = 5, 7
+ENDING, SHARED = 5, 6  # what follows the last full page; a page that other chats have too
+_LEVEL_OF = np.array([0, 1, 2, 3, 3, 4], np.uint8)
+_MOST_COUNT = len(_LEVEL_OF) - 1
+
+_SLOT_BITS = 18
+_MARK = np.dtype(
+    [("hash", "u8"), ("request", "i8"), ("length", "i4")]
+    + [(name, "u1") for name in ("group", "count", "turns", "is_last")]
+)
+Marks = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -25,29 +40,67 @@ class Visit:
     request: int = 0
     turns: int = 0
     previous: int | None = None  # the number of the chat's request before this one
+    groups: bytes = bytes([ENDING])  # of each full page, and of the rest
+
+    def group_at(self, end: int) -> int:
+        return self.groups[min((end - 1) // BLOCK_TOKENS, len(self.groups) - 1)]
 
 
 class TurnCounter:
     def __init__(self) -> None:
-        self._table = np.zeros(_SLOTS, _ENTRY)
+        self.requests = 0
+        self._table = np.zeros(2**_SLOT_BITS, _MARK)
         self._weights: NDArray[np.uint64] = np.empty(0, np.uint64)
-        self._requests = 0
 
-    def visit(self, namespace: str, prompt: Tokens) -> Visit:
-        self._requests += 1
-        hashes = self._prefix_hashes(namespace, prompt[: max(1, len(prompt) - UNSTABLE_TOKENS)])
-        slots = (hashes >> np.uint64(48)).astype(np.intp)
-        visit = Visit(self._requests)
-        if len(seen := np.flatnonzero(self._table["hash"][slots] == hashes)):
-            _, previous, length, turns = self._table[slots[seen[-1]]].item()
-            grew = len(prompt) >= length + UNSTABLE_TOKENS
-            visit = Visit(self._requests, turns + grew, previous)
-        self._table[slots[-1]] = (hashes[-1], visit.request, len(prompt), visit.turns)
-        return visit
+    def visit(self, namespace: str, prompt: Tokens) -> tuple[Visit, Marks]:
+        """Also returns the marks that the prompt came back to, as they were."""
+        self.requests += 1
+        length = max(1, len(prompt) - UNSTABLE_TOKENS)
+        terms, full = self._terms(namespace, prompt), len(prompt) // BLOCK_TOKENS
+        hashes = terms[: full * BLOCK_TOKENS].reshape(full, BLOCK_TOKENS).sum(axis=1).cumsum()
+        pages, is_seen = self._look_up(hashes)
+        seen = int(np.flatnonzero(is_seen).max(initial=-1)) + 1
 
-    def _prefix_hashes(self, namespace: str, tokens: Tokens) -> NDArray[np.uint64]:
+        # An earlier prompt can end only about where the pages that were seen do.
+        start = max(0, seen - 1) * BLOCK_TOKENS
+        near = terms[start : min(length, (seen + 1) * BLOCK_TOKENS)].cumsum()
+        ends, is_end = self._look_up(~(near + terms[:start].sum()))
+        ended = ends[is_end][-1:]
+        turns, previous = 0, None
+        if len(ended):
+            previous, grew = int(ended["request"][0]), len(prompt) - int(ended["length"][0])
+            turns = min(_MOST_COUNT, int(ended["turns"][0]) + (grew >= UNSTABLE_TOKENS))
+        level = turns
+        if seen and (last := pages[seen - 1])["is_last"] and last["count"] < 3:
+            level = max(level, min(_MOST_COUNT, int(last["turns"]) + 1))  # it changed its end
+
+        marks = np.zeros(full + 1, _MARK)
+        counts = np.minimum(pages["count"] + 1, _MOST_COUNT) * is_seen
+        own = _LEVEL_OF[level] * SORTS + min(ENDING - 1, ((full - seen).bit_length() + 1) // 2)
+        marks["hash"][:full], marks["count"][:full], marks["turns"] = hashes, counts, level
+        marks["group"][:full] = np.where(counts > level, _LEVEL_OF[counts] * SORTS + SHARED, own)
+        marks["request"], marks["is_last"][full - 1 : full] = self.requests, True
+        group = _LEVEL_OF[turns] * SORTS + ENDING
+        marks[-1] = (~terms[:length].sum(), self.requests, len(prompt), group, 0, turns, False)
+        if len(ended):  # it stays, for a regenerated turn, but has come back once already
+            self._table["group"][_slots(ended["hash"])] = LEVELS * SORTS
+        self._table[_slots(marks["hash"])] = marks
+        returned = np.concatenate([pages[is_seen], ended[ended["group"] < LEVELS * SORTS]])
+        return Visit(self.requests, turns, previous, marks["group"].tobytes()), returned
+
+    def _look_up(self, hashes: NDArray[np.uint64]) -> tuple[Marks, NDArray[np.bool_]]:
+        marks = self._table.take(_slots(hashes))
+        return marks, marks["hash"] == hashes
+
+    def _terms(self, namespace: str, tokens: Tokens) -> NDArray[np.uint64]:
+        """The hash of a prefix is the sum of its terms."""
         if len(self._weights) < len(tokens):
             self._weights = np.random.PCG64(0).random_raw(2 * len(tokens))
-        terms = (tokens + 1).astype(np.uint64) * self._weights[: len(tokens)]
+        terms = (tokens + 1).astype(np.uint64)
+        terms *= self._weights[: len(tokens)]
         terms[0:1] += np.uint64(hash(namespace) % 2**64)
-        return np.cumsum(terms)
+        return terms
+
+
+def _slots(hashes: NDArray[np.uint64]) -> NDArray[np.intp]:
+    return (hashes >> np.uint64(64 - _SLOT_BITS)).astype(np.intp)

@@ -30,6 +30,12 @@ _SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others l
 _LEAST_CROWD, _CROWD_SHARE = 256, 8
 
 
+@functools.lru_cache(64)
+def _view(address: int, rows: int, columns: int) -> Logits:
+    floats = (ctypes.c_float * (rows * columns)).from_address(address)
+    return np.ndarray((rows, columns), np.float32, memoryview(floats))
+
+
 class Engine:
     """Not thread-safe. The last sequence id is scratch, and is empty between calls."""
 
@@ -189,10 +195,7 @@ class Engine:
         first = api.llama_get_logits_ith(self._ctx, index)
         if not first:
             raise EngineError("llama_decode gave no logits")
-        logits = (ctypes.c_float * (rows * self.n_vocab)).from_address(
-            ctypes.addressof(first.contents)
-        )
-        return np.ndarray((rows, self.n_vocab), np.float32, memoryview(logits))
+        return _view(ctypes.addressof(first.contents), rows, self.n_vocab)
 
     def _crowd(self) -> int:
         """Attending over a cell takes 4 * width * layers operations, and a token 2 * weights."""

@@ -27,11 +27,11 @@ class Chain:
         blank["id"] = np.arange(n_vocab)
         self._blank = blank.view(np.uint8)
         self._candidates = np.empty_like(blank)
+        self._bytes, self._logits = self._candidates.view(np.uint8), self._candidates["logit"]
         self._data = self._candidates.ctypes.data_as(api.llama_token_data_p)
 
     def choose(self, logits: Logits) -> int:
-        self._candidates.view(np.uint8)[:] = self._blank
-        self._candidates["logit"] = logits
+        self._bytes[:], self._logits[:] = self._blank, logits
         array = api.llama_token_data_array(self._data, len(self._candidates), -1, False)
         api.llama_sampler_apply(self._sampler.sampler, ctypes.byref(array))
         if not 0 <= array.selected < array.size:

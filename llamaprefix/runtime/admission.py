@@ -11,7 +11,6 @@ from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import ALONE, Company, Demand, Plan
 from llamaprefix.core.planner import Planner, sparse_checkpoints
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.core.turns import TurnCounter
 from llamaprefix.report import Report
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.explain import explain
@@ -38,7 +37,6 @@ class Admitter:
         self._guard = guard
         self._n_ctx = n_ctx
         self._text = text
-        self._turns = TurnCounter()
 
     def park(self, executor: Executor, cursor: Cursor) -> None:
         self._guard.notice_tampering()
@@ -88,7 +86,7 @@ class Admitter:
             return False
         started = time.perf_counter()
         if report is not None:
-            cursor.visit = self._turns.visit(cursor.namespace, job.tokens)
+            cursor.visit = executor.ram.policy.visit(cursor.namespace, job.tokens)
             cursor.prompt_length = len(job.tokens)
         was_parked = cursor.resident() is None
         branch = executor.apply(plan, cursor)

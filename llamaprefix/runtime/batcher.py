@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import time
 
 from llamaprefix.core.branch import Cursor
 from llamaprefix.engine.teams import disband
 from llamaprefix.runtime.admission import Admitter, can_go_on
-from llamaprefix.runtime.decoding import Decoder
+from llamaprefix.runtime.decoding import Decoder, next_token
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
@@ -30,6 +31,10 @@ class Batcher:
     def step(self, cursor: Cursor, job: Job) -> None:
         """Returns once some more of `job` has been decoded, by this thread or another."""
         job.check_cancelled()
+        seat = self._seating.sole(cursor) if self._lobby.is_empty() else None
+        if seat and self._guard.run(lambda ex: next_token(ex, cursor, job)):
+            seat.served, seat.thread, seat.job = time.monotonic(), threading.get_ident(), None
+            return
         call = Call(cursor, job)
         if self._guard.is_held():  # no other thread could step, and this one wants no company
             self._guard.run(lambda executor: self._step_apart(executor, call))

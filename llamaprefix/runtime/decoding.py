@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import time
 
-from llamaprefix.core.branch import Branch
+from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.engine.context import Logits
+from llamaprefix.runtime.admission import can_go_on
 from llamaprefix.runtime.executor import Decoding, Executor
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
@@ -50,7 +51,7 @@ class Decoder:
         if job.stops:
             stop = min([stop, *(each for each in job.stops if each > start)])
         rows = stop - start if job.on_rows else int(stop == length and job.is_request)
-        started, part = time.perf_counter(), _part(call, stop)
+        started, part = time.perf_counter(), _part(call.cursor, job, stop)
         logits = executor.decode(part, rows)
         seconds = time.perf_counter() - started
         if stop - start >= _TILE:
@@ -60,7 +61,10 @@ class Decoder:
         return stop - start
 
     def _decode_together(self, executor: Executor, calls: list[Call]) -> None:
-        started, parts = time.perf_counter(), [_part(call, len(call.job.tokens)) for call in calls]
+        started, parts = (
+            time.perf_counter(),
+            [_part(call.cursor, call.job, len(call.job.tokens)) for call in calls],
+        )
         rows = executor.decode_together(parts)
         seconds = time.perf_counter() - started
         for call, part, row in zip(calls, parts, rows, strict=True):
@@ -76,11 +80,20 @@ class Decoder:
                 executor.ram.mark_spare(branch.tip)
 
 
-def _part(call: Call, stop: int) -> Decoding:
+def next_token(executor: Executor, cursor: Cursor, job: Job) -> bool:
+    """The short way for a stream that is alone and in place. False means that it isn't one."""
+    if job.is_prompt or job.stops or job.remaining != 1 or not can_go_on(executor, cursor, job):
+        return False
+    part = _part(cursor, job, len(job.tokens))
+    _deliver(job, part, executor.decode(part, 1), 0.0)
+    return True
+
+
+def _part(cursor: Cursor, job: Job, stop: int) -> Decoding:
     """It has a copy of the tokens: a caller that is interrupted may go on to change its own."""
-    branch, start = call.cursor.resident(), call.job.position
+    branch, start = cursor.resident(), job.position
     assert branch is not None and branch.length == start
-    return Decoding(branch, call.cursor, start, call.job.tokens[start:stop].copy())
+    return Decoding(branch, cursor, start, job.tokens[start:stop].copy())
 
 
 def _deliver(job: Job, part: Decoding, logits: Logits, seconds: float) -> None:

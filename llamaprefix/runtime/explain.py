@@ -68,8 +68,8 @@ def _cached_continuation(match: Match) -> Tokens:
     span = match.spans[-1]
     tokens = span.tokens[match.length - span.start :].tolist()
     while len(tokens) < _TOKENS_AFTER:
-        if not (children := [child for child in span.children.values() if child.key >= 0]):
+        if (latest := next((c for c in span.recent_children() if c.key >= 0), None)) is None:
             break
-        span = max(children, key=lambda child: child.used)
+        span = latest
         tokens += span.tokens[:_TOKENS_AFTER].tolist()
     return np.array(tokens[:_TOKENS_AFTER], np.int32)

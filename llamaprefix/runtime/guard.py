@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from llamaprefix.core.branch import Cursor
-from llamaprefix.core.eviction import FavourChats
 from llamaprefix.core.holdings import Pool
+from llamaprefix.core.policy import Policy
 from llamaprefix.core.shifting import RecentChats
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.engine.context import Engine
@@ -46,7 +46,7 @@ class Guard:
         self.is_held: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.lobby = Lobby()
         self.closed = False
-        self.executor = Executor(engine, RamTier(pool, ram_bytes, FavourChats()), disk)
+        self.executor = Executor(engine, RamTier(pool, ram_bytes, Policy()), disk)
         self.persister = Persister(disk) if disk else None
         self.pins = Pins()
         self.chats = RecentChats() if shift else None

@@ -16,7 +16,7 @@ class Cancelled(BaseException):
     """Ends a request that nobody waits for. No chat handler catches a BaseException."""
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True)
 class Job:
     tokens: Tokens  # all of them, from position 0
     limit: int  # the most that may be reused; logits can come only from what is decoded

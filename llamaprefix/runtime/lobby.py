@@ -54,6 +54,9 @@ class Lobby:
             self._calls.remove(call)
         self.ring()
 
+    def is_empty(self) -> bool:
+        return not self._calls
+
     def waiting(self) -> list[Call]:
         return [call for call in self._calls.copy() if not call.done]
 

@@ -39,7 +39,7 @@ class Seat:
 
 
 class Seating:
-    """Only `is_alone` and `delay` may be called without the lock."""
+    """Only `sole`, `is_alone` and `delay` may be called without the lock."""
 
     def __init__(self, admitter: Admitter, parallel: int) -> None:
         self.suspects: list[Call] = []  # those to whom an exception from this step belongs
@@ -50,6 +50,9 @@ class Seating:
         # What was found about those who wait holds until a seat changes hands.
         self._missing: dict[Call, int] = {}
         self._refused: Call | None = None
+
+    def sole(self, cursor: Cursor) -> Seat | None:
+        return self._seats.get(cursor) if len(self._seats) == 1 else None
 
     def is_alone(self, call: Call) -> bool:
         """Whether no other thread is about to come back for a step."""

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from llamaprefix.core.eviction import (
     Candidates,
-    Policy,
+    Leaves,
     checkpoint_worth,
     has_spare_checkpoint,
-    is_evictable_leaf,
     live_children,
     tail_worth,
 )
 from llamaprefix.core.holdings import Holdings, Pool, touch
+from llamaprefix.core.policy import HIGHEST, Policy, Rank
 from llamaprefix.core.span import Span
 from llamaprefix.core.turns import Visit
 
@@ -23,7 +21,7 @@ class RamTier:
         self.budget = budget
         self.policy = policy
         self.evictions = 0
-        self._leaves = Candidates(policy.rank, is_evictable_leaf)
+        self._leaves = Leaves(policy)
         self._spares = Candidates(checkpoint_worth, has_spare_checkpoint)
         self.held = Holdings(pool, on_idle=self._offer)
 
@@ -31,7 +29,7 @@ class RamTier:
         """Free `nbytes` for `span`, but not at the cost of anything that outranks it."""
         if nbytes > self.budget:
             return False
-        rank = math.inf if span.refs else self.policy.rank(span)
+        rank = HIGHEST if span.refs else self.policy.rank(span)
         while self.held.tree.saved_bytes + nbytes > self.budget:
             if not self._evict_one(rank):
                 return False
@@ -41,7 +39,7 @@ class RamTier:
         """Splitting a saved span adds bookkeeping, which can tip a full tier over."""
         tree = self.held.tree
         while tree.saved_bytes > self.budget:
-            if not self._evict_one(math.inf):
+            if not self._evict_one(HIGHEST):
                 saved = (span for span in tree.spans() if span.block)
                 tree.drop_block(min(saved, key=lambda s: (s.refs, not s.seqs, -s.end)))
 
@@ -51,7 +49,8 @@ class RamTier:
             touch(span, visit)
             if span.end <= outgrown:
                 self.mark_spare(span)
-        for tail in parting.children.values():
+        self._leaves.offer(parting)
+        for tail in parting.recent_children():
             if tail.used == visit.previous:
                 self.mark_dead(tail)
 
@@ -69,7 +68,7 @@ class RamTier:
         self._leaves.offer(span)
         self._spares.offer(span)
 
-    def _evict_one(self, rank: float) -> bool:
+    def _evict_one(self, rank: Rank) -> bool:
         """Evict the coldest leaf, or a spare checkpoint if that saves less work for its bytes."""
         leaf, spare = self._leaves.lowest(), self._spares.lowest()
         if leaf is not None and self.policy.rank(leaf) > rank:
@@ -77,7 +76,7 @@ class RamTier:
         if spare is not None and (
             checkpoint_worth(spare) < tail_worth(leaf)
             if leaf is not None
-            else live_children(spare) < 2 or rank == math.inf
+            else live_children(spare) < 2 or rank == HIGHEST
         ):
             self.held.tree.set_checkpoint(spare, None)
         elif leaf is not None:

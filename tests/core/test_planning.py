@@ -5,11 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from llamaprefix.core.branch import Cursor
-from llamaprefix.core.eviction import FavourChats
 from llamaprefix.core.holdings import Holdings, Pool
 from llamaprefix.core.memory import Dense
 from llamaprefix.core.plan import Demand, Fork, Open, Park, Take
 from llamaprefix.core.planner import Planner
+from llamaprefix.core.policy import Policy
 from llamaprefix.core.tokens import common_prefix
 from llamaprefix.core.turns import TurnCounter
 from llamaprefix.runtime.audit import audit_records
@@ -28,7 +28,7 @@ def holding(*prompts, cells=10_000, idle_cells_cost=False):
 
 def plan(held, prompt):
     demand = Demand(np.array(prompt, np.int32), len(prompt) - 1)
-    return Planner(held, FavourChats(), ram_bytes=10**9).plan(Cursor(), demand)
+    return Planner(held, Policy(), ram_bytes=10**9).plan(Cursor(), demand)
 
 
 @settings(derandomize=True, database=None, deadline=None)
@@ -72,4 +72,4 @@ def test_a_chat_is_recognised_by_its_own_prompts_and_not_by_a_shared_start():
         ("", tokens[:150]),
         ("b", tokens),
     ]
-    assert [counter.visit(*visit).turns for visit in visits] == [0, 0, 1, 1, 0]
+    assert [counter.visit(*visit)[0].turns for visit in visits] == [0, 0, 1, 1, 0]

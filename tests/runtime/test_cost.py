@@ -65,7 +65,7 @@ def test_streams_that_must_swap_at_every_token_decode_nothing_twice(load, kind):
 
 @pytest.mark.parametrize("kind", ["dense", "recurrent"])
 def test_the_budget_holds_counting_everything(load, kind):
-    budget, fixed = 1_500_000, 400_000  # `fixed` is a request's own lists, and Python's free lists
+    budget, fixed = 1_500_000, 500_000  # `fixed`: a request's lists, the policy's sums, free lists
     llm = load(kind, {"ram": budget}, n_ctx=2048)
     llm(text(0, 2000), max_tokens=2)  # grows what is allocated once
     llm.prefix_cache.clear()

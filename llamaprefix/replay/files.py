@@ -1,0 +1,44 @@
+"""Reading JSON as people save it. Every error is a `ValueError` with the place and the cause."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+MOST_LINE_BYTES = 64 * 1024**2
+
+
+def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    """The place and the value of each line that is not blank, one at a time."""
+    count = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), b""), 1):
+            place = f"{path}, line {number}"
+            if len(line) > MOST_LINE_BYTES:
+                raise ValueError(f"{place} is longer than {MOST_LINE_BYTES:,} bytes")
+            for part in as_text(place, line).split("\r"):  # a lone CR ends a line too
+                if part.strip():
+                    count += 1
+                    yield place, parse_json(place, part)
+    if not count:
+        raise ValueError(f"{path} is empty")
+
+
+def as_text(place: str, data: bytes) -> str:
+    if b"\0" in data:
+        raise ValueError(f"{place} has NUL bytes, as UTF-16 does; save it as UTF-8")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{place} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def parse_json(place: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except RecursionError as error:
+        raise ValueError(f"{place} is nested too deeply") from error
+    except ValueError as error:
+        raise ValueError(f"{place} is not valid JSON: {error}") from error
