@@ -37,6 +37,7 @@ _INHERIT: Any = object()
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
 _STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
+_STOCK_TOP_K = inspect.signature(StockLlama._init_sampler).parameters["top_k"].default
 _TOO_LONG = " exceed context window of "
 _SHAPES_PROMPT = ("functions", "function_call", "tools", "tool_choice")
 
@@ -270,7 +271,8 @@ class Llama(RequestAttributes):
     @_replaces(StockLlama._init_sampler)
     def _init_sampler(self, *, logits_processor: Any = None, **kwargs: Any) -> RequestSampler:
         stock = super()._init_sampler(**kwargs)
-        chain = Chain(stock, self._n_vocab, has_grammar=kwargs.get("grammar") is not None)
+        top_k, has_grammar = kwargs.get("top_k", _STOCK_TOP_K), kwargs.get("grammar") is not None
+        chain = Chain(stock, self._n_vocab, top_k=top_k, has_grammar=has_grammar)
         return RequestSampler(stock, chain, logits_processor or ())
 
     @_replaces(StockLlama.embed)

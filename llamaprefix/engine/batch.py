@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llama_cpp import llama_cpp as api
@@ -14,6 +14,13 @@ from llamaprefix.core.tokens import Tokens
 
 def pointer(array: NDArray[Any], ctype: Any = ctypes.c_uint8) -> Any:
     return array.ctypes.data_as(ctypes.POINTER(ctype))
+
+
+class Run(NamedTuple):
+    seq: int
+    position: int
+    tokens: Tokens
+    rows: int  # so many of the last tokens ask for logits
 
 
 class Batch:
@@ -31,24 +38,16 @@ class Batch:
             logits=pointer(self._outputs, ctypes.c_int8),
         )
 
-    def of_one_sequence(
-        self, seq: int, position: int, tokens: Tokens, rows: int
-    ) -> api.llama_batch:
-        """The last `rows` tokens ask for logits."""
-        count = self._batch.n_tokens = len(tokens)
-        if count == 1:  # every generated token; scalars are several times quicker to set
-            self._tokens[0], self._positions[0] = tokens[0], position
-            self._seqs[0], self._outputs[0] = seq, rows
+    def put(self, at: int, seq: int, position: int, tokens: Tokens, rows: int) -> api.llama_batch:
+        """Make a run the batch's last, from index `at` on."""
+        end = self._batch.n_tokens = at + len(tokens)
+        if end == at + 1:  # every generated token; scalars are several times quicker to set
+            self._tokens[at], self._positions[at] = tokens[0], position
+            self._seqs[at], self._outputs[at] = seq, rows
             return self._batch
-        self._tokens[:count] = tokens
-        np.add(self._offsets[:count], position, out=self._positions[:count])
-        self._seqs[:count] = seq
-        self._outputs[: count - rows] = 0
-        self._outputs[count - rows : count] = 1
-        return self._batch
-
-    def of_one_token_each(self, parts: list[tuple[int, int, int]]) -> api.llama_batch:
-        count = self._batch.n_tokens = len(parts)
-        self._seqs[:count], self._positions[:count], self._tokens[:count] = zip(*parts, strict=True)
-        self._outputs[:count] = 1
+        self._tokens[at:end] = tokens
+        np.add(self._offsets[: len(tokens)], position, out=self._positions[at:end])
+        self._seqs[at:end] = seq
+        self._outputs[at : end - rows] = 0
+        self._outputs[end - rows : end] = 1
         return self._batch

@@ -17,7 +17,7 @@ from llamaprefix.core.memory import Dense, Memory
 from llamaprefix.core.span import Blob
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import layout
-from llamaprefix.engine.batch import Batch, pointer
+from llamaprefix.engine.batch import Batch, Run, pointer
 from llamaprefix.engine.settings import hyperparameter
 from llamaprefix.engine.teams import Team
 from llamaprefix.errors import EngineError, StateError
@@ -79,15 +79,19 @@ class Engine:
         """Returns the logits of no token, the last or all. They last until the next decode."""
         count = len(tokens)
         assert 0 < count <= self.n_batch and 0 <= seq < self._scratch and rows in (0, 1, count)
-        self._decode(self._batch.of_one_sequence(seq, position, tokens, rows))
+        self._decode(self._batch.put(0, seq, position, tokens, rows))
         return self._logits(count - rows, rows)
 
-    def decode_together(self, parts: list[tuple[int, int, int]]) -> list[Logits]:
-        """A row of logits for each (sequence, position, token). They last until the next decode."""
-        ordered = sorted(parts)  # recurrent models batch only runs of sequence ids
-        assert len(parts) <= self.most_together and ordered[-1][0] < self._scratch
-        self._decode(self._batch.of_one_token_each(ordered))
-        return [self._logits(ordered.index(part), 1) for part in parts]
+    def decode_together(self, runs: list[Run]) -> list[Logits]:
+        """As `decode`, for runs of one length in different sequences."""
+        count = len(runs[0].tokens)
+        assert len(runs) <= self.most_together and 0 < len(runs) * count <= self.n_batch
+        ends = {}
+        for index, run in enumerate(sorted(runs)):  # recurrent models batch only ids in a row
+            assert len(run.tokens) == count and 0 <= run.seq < self._scratch
+            batch, ends[run.seq] = self._batch.put(index * count, *run), (index + 1) * count
+        self._decode(batch)
+        return [self._logits(ends[run.seq] - run.rows, run.rows) for run in runs]
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""

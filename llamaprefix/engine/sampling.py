@@ -9,30 +9,40 @@ from typing import cast
 import numpy as np
 from llama_cpp import llama_cpp as api
 from llama_cpp._internals import LlamaSampler
+from numpy.typing import NDArray
 
 from llamaprefix.engine.context import Logits
 from llamaprefix.errors import SamplingError
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_PILES, _LEAST_VOCAB = 512, 4096
 
 
 class Chain:
-    def __init__(self, sampler: LlamaSampler, n_vocab: int, *, has_grammar: bool) -> None:
-        links = range(api.llama_sampler_chain_n(sampler.sampler))
-        if not all(api.llama_sampler_chain_get(sampler.sampler, link) for link in links):
+    def __init__(
+        self, sampler: LlamaSampler, n_vocab: int, *, top_k: int, has_grammar: bool
+    ) -> None:
+        count = api.llama_sampler_chain_n(sampler.sampler)
+        links = [api.llama_sampler_chain_get(sampler.sampler, link) for link in range(count)]
+        if not all(links):
             raise SamplingError("llama.cpp could not parse the grammar")
         self._sampler = sampler
         self._has_grammar = has_grammar
-        blank = np.zeros(n_vocab, _CANDIDATE)
-        blank["id"] = np.arange(n_vocab)
-        self._blank = blank.view(np.uint8)
-        self._candidates = np.empty_like(blank)
-        self._bytes, self._logits = self._candidates.view(np.uint8), self._candidates["logit"]
+        self._ids = np.arange(n_vocab, dtype=np.int32)
+        self._candidates = np.empty(n_vocab, _CANDIDATE)
+        self._columns = [self._candidates[name] for name in ("id", "logit", "p")]
         self._data = self._candidates.ctypes.data_as(api.llama_token_data_p)
+        names = (api.llama_sampler_name(link) for link in links)
+        first = next((name for name in names if not name.startswith(b"?")), b"")  # ? is unused
+        keeps = {b"greedy": 1, b"top-k": top_k}.get(first.lstrip(b"+-"), 0)
+        self._keeps = keeps if n_vocab >= _LEAST_VOCAB and keeps <= _PILES // 4 else 0
 
     def choose(self, logits: Logits) -> int:
-        self._bytes[:], self._logits[:] = self._blank, logits
-        array = api.llama_token_data_array(self._data, len(self._candidates), -1, False)
+        ids = self._shortlist(logits) if self._keeps else None
+        ids, logits = (self._ids, logits) if ids is None else (ids, logits[ids])
+        for column, values in zip(self._columns, (ids, logits, 0), strict=True):
+            column[: len(ids)] = values
+        array = api.llama_token_data_array(self._data, len(ids), -1, False)
         api.llama_sampler_apply(self._sampler.sampler, ctypes.byref(array))
         if not 0 <= array.selected < array.size:
             raise SamplingError("the sampler chose no token")
@@ -42,3 +52,14 @@ class Chain:
         token = cast(int, chosen.id)
         api.llama_sampler_accept(self._sampler.sampler, token)
         return token
+
+    def _shortlist(self, logits: Logits) -> NDArray[np.int32] | None:
+        """A few tokens that include all which the chain's first link would keep.
+
+        If k piles each have a logit that high, so do the best k. None means that some are tied,
+        and then only the whole list gives stock's order.
+        """
+        bests = logits[: len(logits) // _PILES * _PILES].reshape(-1, _PILES).max(axis=0)
+        ids = np.flatnonzero(logits >= np.partition(bests, -self._keeps)[-self._keeps])
+        is_clear = self._keeps <= len(ids) <= _PILES and len(set(logits[ids].tolist())) == len(ids)
+        return ids.astype(np.int32) if is_clear else None

@@ -16,8 +16,9 @@ from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lobby import Call
 
-_CHUNK_SECONDS = 0.1  # how long prompts may keep the other requests waiting
+_CHUNK_SECONDS = 0.1  # how long a long prompt may keep the other requests waiting
 _TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
+_MOST_SHORT = 8  # prompts of up to a tile are not cut, and so many are read in one step
 
 
 class Decoder:
@@ -27,30 +28,35 @@ class Decoder:
 
     def step(self, executor: Executor, calls: list[Call]) -> list[Call]:
         """Returns those that got their turn. The first prompts in `calls` go first."""
-        streams = [call for call in calls if call.job.remaining == 1]
-        served = streams + [call for call in calls if not call.job.remaining]
+        served = [call for call in calls if call.job.remaining <= 1]
         prompts = [call for call in calls if call.job.remaining > 1]
-        if len(streams) > 1:
-            self._decode_together(executor, streams)
-        elif streams:
-            self._decode(executor, streams[0], 1)
-        if prompts:
-            budget = executor.engine.n_batch
-            if sum(map(executor.held.is_active, executor.held.branches.values())) > 1:
-                budget = min(budget, self._tiles * _TILE)
-            for call in prompts:
-                if budget > 0:
-                    budget -= self._decode(executor, call, budget)
-                    served.append(call)
-        return served
+        self._decode_together(executor, [call for call in served if call.job.remaining])
+        if not prompts:
+            return served
+        most = executor.engine.n_batch
+        if sum(map(executor.held.is_active, executor.held.branches.values())) == 1:
+            self._decode(executor, prompts[0], most)
+            return [*served, prompts[0]]
+        short = [call for call in prompts if call.job.remaining <= _TILE][:_MOST_SHORT]
+        self._read_short(executor, short)
+        if long := [call for call in prompts if call.job.remaining > _TILE]:
+            self._decode(executor, long[0], min(most, self._tiles * _TILE))
+        return served + short + long[:1]
 
-    def _decode(self, executor: Executor, call: Call, most: int) -> int:
+    def _read_short(self, executor: Executor, calls: list[Call]) -> None:
+        """Those of about one length share a batch, and their last few tokens come after."""
+        most = executor.engine.n_batch
+        length = _length_to_share(sorted(_until_stop(call.job) for call in calls), most)
+        sharing = [call for call in calls if 0 < length <= _until_stop(call.job)]
+        self._decode_together(executor, sharing[: most // max(1, length)], length)
+        for call in calls:
+            if call.job.remaining > (call in sharing):  # a last token goes with the streams
+                self._decode(executor, call, most)
+
+    def _decode(self, executor: Executor, call: Call, most: int) -> None:
         job = call.job
-        start, length = job.position, len(job.tokens)
-        stop = min(length, start + most)
-        if job.stops:
-            stop = min([stop, *(each for each in job.stops if each > start)])
-        rows = stop - start if job.on_rows else int(stop == length and job.is_request)
+        start, stop = job.position, job.position + min(most, _until_stop(job))
+        rows = _rows(job, stop)
         started, part = time.perf_counter(), _part(call.cursor, job, stop)
         logits = executor.decode(part, rows)
         seconds = time.perf_counter() - started
@@ -58,14 +64,15 @@ class Decoder:
             self._tiles = max(1, int(_CHUNK_SECONDS / seconds * (stop - start) / _TILE))
         _deliver(job, part, logits, seconds)
         self._keep_checkpoint(executor, part.branch, job)
-        return stop - start
 
-    def _decode_together(self, executor: Executor, calls: list[Call]) -> None:
-        started, parts = (
-            time.perf_counter(),
-            [_part(call.cursor, call.job, len(call.job.tokens)) for call in calls],
-        )
-        rows = executor.decode_together(parts)
+    def _decode_together(self, executor: Executor, calls: list[Call], length: int = 1) -> None:
+        if len(calls) < 2:
+            for call in calls:
+                self._decode(executor, call, length)
+            return
+        parts = [_part(call.cursor, call.job, call.job.position + length) for call in calls]
+        wanted = [_rows(call.job, call.job.position + length) for call in calls]
+        started, rows = time.perf_counter(), executor.decode_together(parts, wanted)
         seconds = time.perf_counter() - started
         for call, part, row in zip(calls, parts, rows, strict=True):
             _deliver(call.job, part, row, seconds)
@@ -87,6 +94,24 @@ def next_token(executor: Executor, cursor: Cursor, job: Job) -> bool:
     part = _part(cursor, job, len(job.tokens))
     _deliver(job, part, executor.decode(part, 1), 0.0)
     return True
+
+
+def _length_to_share(lengths: list[int], n_batch: int) -> int:
+    """The length that puts the most tokens in one batch, or 0 if no two would gain by it."""
+
+    def tokens(index: int) -> int:
+        return min(len(lengths) - index, n_batch // lengths[index]) * lengths[index]
+
+    best = max(range(len(lengths) - 1), key=tokens, default=None)
+    return 0 if best is None or tokens(best) <= lengths[-1] else lengths[best]
+
+
+def _until_stop(job: Job) -> int:
+    return min([len(job.tokens), *(s for s in job.stops if s > job.position)]) - job.position
+
+
+def _rows(job: Job, stop: int) -> int:
+    return stop - job.position if job.on_rows else int(stop == len(job.tokens) and job.is_request)
 
 
 def _part(cursor: Cursor, job: Job, stop: int) -> Decoding:

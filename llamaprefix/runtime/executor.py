@@ -24,6 +24,7 @@ from llamaprefix.core.span import (
     block_bytes,
 )
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.errors import StateError
 from llamaprefix.store.disk import DiskTier
@@ -87,14 +88,14 @@ class Executor:
         self._record_decoding()
         return logits
 
-    def decode_together(self, parts: list[Decoding]) -> list[Logits]:
-        """One token of each part, in one batch."""
+    def decode_together(self, parts: list[Decoding], rows: list[int]) -> list[Logits]:
+        """Parts of one length, in one batch."""
         self.decoding = parts
-        rows = self.engine.decode_together(
-            [(part.branch.seq, part.start, int(part.tokens[0])) for part in parts]
+        logits = self.engine.decode_together(
+            [Run(p.branch.seq, p.start, p.tokens, n) for p, n in zip(parts, rows, strict=True)]
         )
         self._record_decoding()
-        return rows
+        return logits
 
     def park(self, branch: Branch) -> None:
         self.save(branch, 0)

@@ -76,6 +76,18 @@ def test_threads_share_decodes(load, kind, flash):
     assert_cold(llm, recorders)
 
 
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("settings", [{}, {"logits_all": True}, {"n_ubatch": 16}], ids=str)
+def test_short_prompts_of_like_length_share_a_batch(load, kind, settings):
+    llm, lengths = load(kind, {"parallel": 5}, flash_attn=True, **settings), (30, 3, 32, 31, 40)
+    with batches() as seen:
+        recorders = together(llm, [request(llm, text(n, n), 3) for n in lengths])
+    assert all(len(set(map(len, batch))) == 1 for batch in seen)
+    if "n_ubatch" not in settings:
+        assert max(sum(map(len, batch)) for batch in seen) >= 4 * 29
+    assert_cold(llm, recorders)
+
+
 def test_parallel_limits_a_batch(load):
     llm = load(cache={"parallel": 2})
     with batches() as seen:

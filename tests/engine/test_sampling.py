@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+
+from llamaprefix.engine.sampling import Chain
+from tests.support import stock
+
+N_VOCAB = 20_011
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_shortened"),
+    [
+        ({"temp": 0}, True),
+        ({"temp": 1.5}, True),
+        ({"temp": 1, "top_k": 3, "typical_p": 0.9}, True),
+        ({"temp": 1, "top_k": 0}, False),
+        ({"temp": 0, "repeat_penalty": 3}, False),
+        ({"temp": 1, "mirostat_mode": 2}, False),
+    ],
+    ids=str,
+)
+def test_a_shortlist_gives_the_tokens_of_the_whole_vocabulary(settings, is_shortened):
+    llm, rng, top_k = stock(seed=5), np.random.default_rng(0), settings.get("top_k", 40)
+    llm._n_vocab = N_VOCAB
+    short, whole = (
+        Chain(llm._init_sampler(**settings), N_VOCAB, top_k=top_k, has_grammar=False) for _ in "ab"
+    )
+    whole._keeps = 0
+    assert bool(short._keeps) == is_shortened
+    for trial in range(60):
+        logits = rng.normal(size=N_VOCAB).astype(np.float32)
+        if trial % 4 == 1:
+            logits = logits.round(1)  # ties
+        elif trial % 4 == 2:
+            logits[5:] = -np.inf
+        elif trial % 4 == 3:
+            logits[-1] = 9  # in no pile
+        assert short.choose(logits) == whole.choose(logits)
