@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import multiprocessing
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -75,7 +78,14 @@ def race(
     return records
 
 
+@functools.cache
 def token_bytes(model: Path) -> int:
+    """Measured apart, since a new process's peak memory starts at its parent's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_token_bytes, model).result()
+
+
+def _token_bytes(model: Path) -> int:
     with contextlib.closing(llama_cpp.Llama(str(model), n_threads_batch=1, verbose=False)) as llm:
         llm.eval([0] * 100)
         return int(llama_cpp.llama_state_seq_get_size(llm.ctx, 0)) // 100
