@@ -95,12 +95,10 @@ def _planner(chats: int, length: int) -> Callable[[], None]:
         cache.serve(np.concatenate([rules, tokens(100)]))
     prompt = np.concatenate([rules, tokens(length - len(rules))])
     cache.serve(prompt[:-50])
-    job = Job(tokens=prompt, limit=length - 1, is_prompt=True)
-    assert cache.scheduler.preview("", job).ram_tokens == length - 50
 
     def plan() -> None:
-        cache.scheduler.preview("", job)
-        cache.scheduler.guard.executor.ram.policy.visit("", prompt)
+        job = Job(tokens=prompt, limit=length - 1, is_prompt=True)
+        assert cache.scheduler.preview("", job).ram_tokens == length - 50
 
     return plan
 

@@ -60,7 +60,7 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             "More chats than the budget holds",
             partial(chats, rules=1000, opening=300, turns=3, users=8),
             {"budget": 112 * 1024**2},
-            flash=(STOCK, RAM_CACHE, *SERVER_PEERS),
+            flash=(STOCK, RAM_CACHE, LLAMA_SERVER),
             does_less=True,
         ),
         "agents": Workload(
@@ -70,7 +70,7 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             flash=_ALL,
         ),
         "edits": Workload(
-            "Regenerate and edit", workloads.edits, {"slots": 2}, (STOCK, *SERVER_PEERS)
+            "Regenerate and edit", workloads.edits, {"slots": 2}, (STOCK, LLAMA_SERVER)
         ),
         "trimmed": Workload(
             "A trimmed history",

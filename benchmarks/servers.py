@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,8 @@ class Server:
             command = _ours(setup, self._port)
         elif name == EXAMPLE_SERVER:
             config = Path(self._scratch.name, "config.json")
-            config.write_text(json.dumps(_example_config(setup, self._port, token_bytes)))
+            own = replace(setup, folder=setup.folder or config.parent / "sequences")
+            config.write_text(json.dumps(_example_config(own, self._port, token_bytes)))
             command = [sys.executable, program, "-C", config]
         else:
             command = [program, *_llama_server(setup, self._port, token_bytes)]
@@ -132,13 +134,14 @@ def _llama_server(setup: Setup, port: int, token_bytes: int) -> list[object]:
 
 
 def _example_config(setup: Setup, port: int, token_bytes: int) -> dict[str, Any]:
-    """It has no tier in RAM, so it gets the budget as cells, as far as it can use them."""
+    """It has no tier in RAM, so it gets the budget as cells. It cuts back the sequence that
+    matches best, if only by the template's opening, so it needs its disk cache too."""
     cells = min(setup.n_ctx + setup.budget // token_bytes, setup.n_ctx * max(setup.slots, 4))
     is_split = not setup.flash and setup.slots > 1
     model = {
         "path": str(setup.model),
-        "n_ctx": setup.slots * setup.n_ctx if is_split else cells,
-        "n_seq_max": setup.slots if is_split else 32,
+        "n_ctx": (setup.slots + 1) * setup.n_ctx if is_split else cells,
+        "n_seq_max": setup.slots + 1 if is_split else 32,
         "kv_unified": not is_split,
         "max_seq_len": setup.n_ctx,
         "threads": setup.threads,
@@ -147,5 +150,5 @@ def _example_config(setup: Setup, port: int, token_bytes: int) -> dict[str, Any]
         "flash_attn": setup.flash,
         "store_logits": False,
     }
-    disk = {"disk_cache": {"path": str(setup.folder), "max_bytes": 20 * 1024**3}}
-    return {"server": {"port": port}, "model": model} | (disk if setup.folder else {})
+    disk = {"path": str(setup.folder), "max_bytes": 20 * 1024**3}
+    return {"server": {"port": port}, "model": model, "disk_cache": disk}

@@ -1,6 +1,7 @@
 """The prefix cache that llama-cpp-python lacks. Names that are not listed here are private."""
 
 from llamaprefix.config import CacheConfig
+from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.install import install
 from llamaprefix.dropin.llama import Llama
@@ -22,10 +23,12 @@ from llamaprefix.runtime.cache import Pin, PrefixCache
 __all__ = [
     "AsyncLlama",
     "CacheConfig",
+    "Cause",
     "Cell",
     "ClosedError",
     "ConfigError",
     "ConsistencyError",
+    "Diagnosis",
     "EngineError",
     "Llama",
     "LlamaPrefixError",

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, Self
+
+from llamaprefix.diagnosis import Diagnosis
+from llamaprefix.errors import StateError
 
 
 class Reason(StrEnum):
@@ -40,8 +45,28 @@ _BECAUSE = {
 }
 
 
+class _Diagnosable:
+    """What a diagnosis needs is no field, so that a report stays plain data."""
+
+    __slots__ = ("_diagnose",)
+    _diagnose: Callable[[], Diagnosis]
+
+    def diagnose(self) -> Diagnosis:
+        """The cause of the miss, and its cure. The work is done now, so ask soon."""
+        if not hasattr(self, "_diagnose"):
+            raise StateError("a copy of a report can't be diagnosed; ask the original")
+        return self._diagnose()
+
+    def _diagnosed_by(self, diagnose: Callable[[], Diagnosis]) -> Self:
+        object.__setattr__(self, "_diagnose", diagnose)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
 @dataclass(frozen=True, kw_only=True)
-class Report:
+class Report(_Diagnosable):
     """How one prompt was served, or would be. `str()` gives a sentence for a person."""
 
     prompt_tokens: int

@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import importlib.util
+import os
 import random
 import threading
 import time
 
 import llama_cpp
 import numpy as np
+import pytest
 from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as Stock
 
@@ -61,6 +64,13 @@ def user(content):
 
 def system(content):
     return {"role": "system", "content": content}
+
+
+def optional(module, load=True):
+    """Skip the test without a module of the optional groups, unless they were asked for."""
+    if not os.environ.get("LLAMAPREFIX_ALL") and not importlib.util.find_spec(module.split(".")[0]):
+        pytest.skip("set LLAMAPREFIX_ALL=1 to install what this test needs")
+    return importlib.import_module(module) if load else None
 
 
 def until(condition, seconds=WAIT):

@@ -3,6 +3,7 @@
 import typer
 
 from llamaprefix.cli.demo import demo
+from llamaprefix.cli.explain import explain
 from llamaprefix.cli.inspect import inspect
 from llamaprefix.cli.serve import serve
 from llamaprefix.cli.simulate import simulate
@@ -16,6 +17,7 @@ app = typer.Typer(
     pretty_exceptions_show_locals=False,
 )
 app.command()(demo)
+app.command()(explain)
 app.command()(inspect)
 app.command()(serve)
 app.command()(simulate)

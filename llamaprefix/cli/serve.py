@@ -12,11 +12,10 @@ from typing import Annotated, Any
 
 import typer
 
-from llamaprefix.cli.options import KeyType, ModelPath
+from llamaprefix.cli.options import KeyType, ModelPath, known_format
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
 from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prompts import plain_chat_formats
 
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
 _GRACE_SECONDS = 300  # for running requests, after a signal
@@ -71,7 +70,7 @@ def serve(
         import uvicorn
 
         from llamaprefix.serve.app import make_app
-        from llamaprefix.serve.gate import Rules
+        from llamaprefix.serve.gate import LOCAL_HOSTS, Rules
         from llamaprefix.serve.service import LocalService
 
     with failing_as("can't serve"):
@@ -80,6 +79,7 @@ def serve(
             metrics_key=metrics_key,
             max_body=parse_size("--max-body", max_body or max(_LEAST_BODY, _TOKEN_BYTES * n_ctx)),
             max_queue=max_queue,
+            is_local=host in LOCAL_HOSTS,
         )
         cores = os.cpu_count() or 1
         settings: dict[str, Any] = {
@@ -89,7 +89,7 @@ def serve(
             "n_batch": n_batch,
             "n_gpu_layers": 0 if deterministic else n_gpu_layers,
             "flash_attn": flash_attn,
-            "chat_format": _known(chat_format),
+            "chat_format": known_format(chat_format),
             "type_k": type_k.number,
             "type_v": type_v.number,
             "lora_path": lora_path and str(lora_path),
@@ -118,12 +118,6 @@ def serve(
         notes.print(f"Serving {printable(model.stem)} at {printable(url)}", soft_wrap=True)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
         uvicorn.Server(config).run([listener])
-
-
-def _known(chat_format: str | None) -> str | None:
-    if chat_format not in (None, *(known := plain_chat_formats())):
-        raise ValueError(f"--chat-format must be one of {', '.join(known)}")
-    return chat_format
 
 
 def _listen(host: str, port: int) -> socket.socket:

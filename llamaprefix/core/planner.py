@@ -27,6 +27,7 @@ from llamaprefix.core.tree import Match
 from llamaprefix.errors import PinError
 
 _MOST_CHECKPOINT_GAP, _LEAST_CHECKPOINT_GAP = 4096, 256
+_LEAST_BATCH = 5  # smaller batches gain too little to pay for a crowd, so that many must fit
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,8 @@ class Planner:
         reserved = sum(needs.values())
         if needs and self.held.pool.idle_cells_cost:
             longest = max(length, *(branch.length + more for branch, more in needs.items()))
-            if cells(list(needs)) + reserved - longest > self.held.pool.crowd:
+            others = cells(list(needs)) + reserved - longest
+            if others * max(1, (_LEAST_BATCH - 1) / len(needs)) > self.held.pool.crowd:
                 return False
         windows = self.held.pool.memory.window_cells(branch.length for branch in staying)
         return max(cells(staying), windows + length) + reserved <= table.capacity

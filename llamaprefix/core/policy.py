@@ -55,8 +55,11 @@ class Policy:
             return -1.0, span.used
         return self._worth[span.group][_BIN_OF.item(age)], span.used
 
-    def visit(self, namespace: str, prompt: Tokens) -> Visit:
-        visit, returned = self._counter.visit(namespace, prompt)
+    def peek(self, namespace: str, prompt: Tokens) -> Visit:
+        return self._counter.recognise(namespace, prompt).visit
+
+    def visit(self, namespace: str, prompt: Tokens, stored: bool = True) -> Visit:
+        visit, returned = self._counter.visit(namespace, prompt, stored)
         marks = np.frombuffer(visit.groups, np.uint8)
         crossing = self._idle[(self.now - _EDGES) % _HORIZON]  # each is now an edge's age
         crossing[0] = self._idle[self.now % _HORIZON] = np.bincount(marks, minlength=_GROUPS)

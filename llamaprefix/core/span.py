@@ -79,6 +79,7 @@ class Span:
     approximate: bool = False  # shifted, or decoded on top of shifted state
 
     used: int = 0  # the number of the last request that passed through
+    hits: int = 0  # how many requests have matched it
     group: int = 0  # what the policy likens it to, as of that request
     dead: bool = False  # a reply that its own chat went on without
 

@@ -33,6 +33,7 @@ class Tree:
         self.roots: dict[str, Span] = {}
         self.saved_bytes = 0
         self.span_count = 0
+        self.removals = 0
         self._on_idle = on_idle
 
     def root(self, namespace: str) -> Span:
@@ -90,7 +91,7 @@ class Tree:
         assert parent is not None
         span = Span(tip.namespace, parent, tip.key, joined, tip.start, tip.start + len(joined))
         span.seqs, span.private, span.approximate = tip.seqs, tip.private, tip.approximate
-        span.used, span.group = tip.used, tip.group
+        span.used, span.group, span.hits = tip.used, tip.group, tip.hits
         parent.children[tip.key] = span
         tip.removed, tip.tokens = True, NO_TOKENS
         return span
@@ -137,6 +138,7 @@ class Tree:
         """Take `top` and all below it out of the tree. No sequence may hold it."""
         assert top.parent is not None and not top.seqs
         del top.parent.children[top.key]
+        self.removals += 1
         for span in top.subtree():
             self.set_checkpoint(span, None)
             self._retire(span)
@@ -164,7 +166,7 @@ class Tree:
             or span.end - parent.start > BLOCK_TOKENS
         ):
             return
-        span.tokens = np.concatenate([parent.tokens, span.tokens])
+        span.tokens, span.hits = np.concatenate([parent.tokens, span.tokens]), parent.hits
         span.parent, span.key, span.start = parent.parent, parent.key, parent.start
         parent.parent.children[parent.key] = span
         self._retire(parent)

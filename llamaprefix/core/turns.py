@@ -7,8 +7,8 @@ can misjudge what to evict, never what to answer.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,13 +22,14 @@ UNSTABLE_TOKENS = 8  # templates may rewrite the end of a prompt once it is hist
 # for a chat's own pages, by how many the prompt added, in powers of four.
 LEVELS, SORTS = 5, 7
 ENDING, SHARED = 5, 6  # what follows the last full page; a page that other chats have too
+_BACK = LEVELS * SORTS  # in place of a group, once an end mark has come back
 _LEVEL_OF = np.array([0, 1, 2, 3, 3, 4], np.uint8)
 _MOST_COUNT = len(_LEVEL_OF) - 1
 
 _SLOT_BITS = 18
 _MARK = np.dtype(
     [("hash", "u8"), ("request", "i8"), ("length", "i4")]
-    + [(name, "u1") for name in ("group", "count", "turns", "is_last")]
+    + [(name, "u1") for name in ("group", "count", "turns", "is_last", "stored")]
 )
 Marks = NDArray[Any]
 
@@ -41,9 +42,18 @@ class Visit:
     turns: int = 0
     previous: int | None = None  # the number of the chat's request before this one
     groups: bytes = bytes([ENDING])  # of each full page, and of the rest
+    seen: int = 0  # how much of the prompt was seen before
+    seen_at: int = 0  # in which request, if that one was stored
 
     def group_at(self, end: int) -> int:
         return self.groups[min((end - 1) // BLOCK_TOKENS, len(self.groups) - 1)]
+
+
+class Recognised(NamedTuple):
+    visit: Visit
+    marks: Marks  # that the prompt would leave
+    pages: Marks  # that it has found
+    ended: Marks  # the end mark that it has found, if any
 
 
 class TurnCounter:
@@ -52,9 +62,17 @@ class TurnCounter:
         self._table = np.zeros(2**_SLOT_BITS, _MARK)
         self._weights: NDArray[np.uint64] = np.empty(0, np.uint64)
 
-    def visit(self, namespace: str, prompt: Tokens) -> tuple[Visit, Marks]:
+    def visit(self, namespace: str, prompt: Tokens, stored: bool = True) -> tuple[Visit, Marks]:
         """Also returns the marks that the prompt came back to, as they were."""
-        self.requests += 1
+        visit, marks, pages, ended = self.recognise(namespace, prompt)
+        self.requests = visit.request
+        marks["stored"] = stored
+        self._table["group"][_slots(ended["hash"])] = _BACK  # it stays, for a regenerated turn
+        self._table[_slots(marks["hash"])] = marks
+        return visit, np.concatenate([pages, ended[ended["group"] != _BACK]])
+
+    def recognise(self, namespace: str, prompt: Tokens) -> Recognised:
+        request = self.requests + 1
         length = max(1, len(prompt) - UNSTABLE_TOKENS)
         terms, full = self._terms(namespace, prompt), len(prompt) // BLOCK_TOKENS
         hashes = terms[: full * BLOCK_TOKENS].reshape(full, BLOCK_TOKENS).sum(axis=1).cumsum()
@@ -79,14 +97,17 @@ class TurnCounter:
         own = _LEVEL_OF[level] * SORTS + min(ENDING - 1, ((full - seen).bit_length() + 1) // 2)
         marks["hash"][:full], marks["count"][:full], marks["turns"] = hashes, counts, level
         marks["group"][:full] = np.where(counts > level, _LEVEL_OF[counts] * SORTS + SHARED, own)
-        marks["request"], marks["is_last"][full - 1 : full] = self.requests, True
+        marks["request"], marks["is_last"][full - 1 : full] = request, True
         group = _LEVEL_OF[turns] * SORTS + ENDING
-        marks[-1] = (~terms[:length].sum(), self.requests, len(prompt), group, 0, turns, False)
-        if len(ended):  # it stays, for a regenerated turn, but has come back once already
-            self._table["group"][_slots(ended["hash"])] = LEVELS * SORTS
-        self._table[_slots(marks["hash"])] = marks
-        returned = np.concatenate([pages[is_seen], ended[ended["group"] < LEVELS * SORTS]])
-        return Visit(self.requests, turns, previous, marks["group"].tobytes()), returned
+        marks[-1] = (~terms[:length].sum(), request, len(prompt), group, 0, turns, False, True)
+
+        visit = Visit(request, turns, previous, marks["group"].tobytes())
+        reach = start + int(np.flatnonzero(is_end).max(initial=-1 - start)) + 1
+        if reach or seen:
+            mark = ended[0] if reach > seen * BLOCK_TOKENS else pages[seen - 1]
+            seen_at = int(mark["request"] * mark["stored"])
+            visit = replace(visit, seen=max(reach, seen * BLOCK_TOKENS), seen_at=seen_at)
+        return Recognised(visit, marks, pages[is_seen], ended)
 
     def _look_up(self, hashes: NDArray[np.uint64]) -> tuple[Marks, NDArray[np.bool_]]:
         marks = self._table.take(_slots(hashes))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import threading
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from llamaprefix.dropin.request import Bequest, Request, Scores
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import PromptError, StateError
+from llamaprefix.insight.watch import Watch
 from llamaprefix.report import Reason, Report
 from llamaprefix.runtime import flushing
 from llamaprefix.runtime.forking import survive_forks
@@ -23,6 +24,13 @@ from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lending import Lender
 from llamaprefix.runtime.options import Options
 from llamaprefix.runtime.scheduler import Scheduler
+
+
+class Witness(Protocol):
+    """Hears of every request on the model, for a test's assertions."""
+
+    def on_report(self, report: Report) -> None: ...
+    def on_sample(self, tokens: Tokens, logits: Logits, report: Report | None) -> None: ...
 
 
 class Backend:
@@ -38,6 +46,8 @@ class Backend:
         self.n_vocab = scheduler.guard.executor.engine.n_vocab
         self._logits_all = logits_all
         self._decoded_uncached = 0
+        self._watch = Watch()
+        self.witnesses: list[Witness] = []
         if self.guard.persister is not None:
             atexit.register(self._flush_at_exit)
             survive_forks(self.guard)
@@ -212,9 +222,12 @@ class Backend:
         request.n_tokens = request.evaluated = stop
         request.logits, request.requires_eval = job.logits, False
         if job.report is not None:
-            request.report = replace(job.report, dropped_messages=request.dropped_messages)
+            request.report = report = job.final_report(request.chat)
+            self._watch.note(report)
+            for witness in self.witnesses.copy():
+                witness.on_report(report)
             if options.on_report is not None:
-                options.on_report(request.report)
+                options.on_report(report)
 
     def _ask_for_rows(self, request: Request, job: Job) -> None:
         scores, stop = request.scores, len(job.tokens)

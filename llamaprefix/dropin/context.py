@@ -71,6 +71,11 @@ class RequestSampler:
     def sample(self, ctx: RequestContext, idx: int = -1) -> int:
         request = ctx.frames.current()
         logits = ctx.frames.backend.logits(request, idx)
+        for witness in ctx.frames.backend.witnesses:
+            if request.guest is None:  # else its state is not that of its tokens
+                witness.on_sample(
+                    request.input_ids[: request.n_tokens + idx + 1], logits, request.report
+                )
         if self._processors:
             logits = logits.copy()
             for processor in self._processors:

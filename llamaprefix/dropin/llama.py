@@ -27,6 +27,7 @@ from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens, check_bias
 from llamaprefix.errors import ConfigError, EmptyPromptError, PromptError
+from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
 from llamaprefix.runtime.cache import PrefixCache
 from llamaprefix.runtime.options import Options
@@ -83,7 +84,8 @@ class Llama(RequestAttributes):
         super().__init__(os.fspath(model_path), **loader.arguments)
         self.context_params.n_ctx = n_ctx or self._model.n_ctx_train()
 
-        backend = loader.make_backend(self)
+        tokenizer = CheckedTokenizer(self, loaded.lifetime)
+        backend = loader.make_backend(self, tokenizer)
         if backend is not None:
             self._n_ctx = backend.n_ctx
             self._prefix_frames.latest = backend.new_request(
@@ -162,15 +164,15 @@ class Llama(RequestAttributes):
         call = _CHAT.bind(self, *args, **kwargs)
         renderer = Renderer(self)
         shaping = {name: call.arguments.get(name) for name in _SHAPES_PROMPT}
-        messages, dropped = renderer.fit(
-            list(call.arguments["messages"]), shaping, call.arguments.get("max_tokens")
-        )
+        given = tuple(call.arguments["messages"])
+        messages, dropped = renderer.fit(list(given), shaping, call.arguments.get("max_tokens"))
         call.arguments["messages"] = messages
         needs_checkpoints = frames.backend.memory.needs_checkpoints
         stable = renderer.stable_length(messages, shaping) if needs_checkpoints else 0
 
         request = frames.begin()
-        request.stable, request.dropped_messages = stable, dropped
+        request.stable = stable
+        request.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
         try:
             with frames.enter(request, Phase.HANDLER):
                 reply = StockLlama.create_chat_completion(*call.args, **call.kwargs)

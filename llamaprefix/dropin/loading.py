@@ -10,12 +10,12 @@ from typing import Any
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.config import CacheConfig, parse_size
-from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.attributes import RequestAttributes
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.engine import determinism, identity, settings
 from llamaprefix.engine.context import Engine
 from llamaprefix.errors import ConfigError
+from llamaprefix.insight.causes import Reader
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.scheduler import Scheduler
 from llamaprefix.store import weights
@@ -44,9 +44,9 @@ class Loader:
             paths = filter(None, (model_path, arguments.get("lora_path")))
             self._files = [weights.identities(path) for path in paths]
 
-    def make_backend(self, llm: RequestAttributes) -> Backend | None:
+    def make_backend(self, llm: RequestAttributes, reader: Reader) -> Backend | None:
         """None means that the model runs as stock, because no prefix of it is safe to reuse."""
-        config, params, model = self._config, llm.context_params, llm._model
+        config, params = self._config, llm.context_params
         pool = None
         if api.llama_get_memory(llm.ctx) is not None:
             engine = Engine(llm.ctx, params)
@@ -62,14 +62,11 @@ class Loader:
         if config.deterministic:
             determinism.limit_batches(engine)
 
-        def text(tokens: Tokens) -> str:
-            return model.detokenize(tokens.tolist(), special=True).decode(errors="replace")
-
         guard = Guard(
             engine, pool, parse_size("ram", config.ram), self._disk(llm), shift=config.shift
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
-        scheduler = Scheduler(guard, settings.padded(params.n_ctx), parallel, text)
+        scheduler = Scheduler(guard, settings.padded(params.n_ctx), parallel, reader)
         return Backend(scheduler, config, logits_all=llm._logits_all)
 
     def _disk(self, llm: RequestAttributes) -> DiskTier | None:

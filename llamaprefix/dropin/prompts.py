@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Mapping, Sequence
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import jinja2
@@ -25,6 +25,8 @@ from llamaprefix.runtime.cache import Prompt, Tools
 _USER, _OTHER_USER = {"role": "user", "content": "a"}, {"role": "user", "content": "7"}
 _REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "7"}
 _CONTINUATIONS = ([_USER], [_OTHER_USER], [_REPLY, _USER], [_OTHER_REPLY, _USER])
+NEXT_TURNS: Sequence[Messages] = ([], [_USER], [_REPLY, _USER])
+Render = Callable[[Messages], Tokens]
 _REFUSALS = (ValueError, TypeError, KeyError, jinja2.TemplateError)
 
 
@@ -54,7 +56,9 @@ class Renderer:
     def prefix(self, prompt: Prompt, tools: Tools) -> Tokens:
         if (messages := _as_messages(prompt)) is None:
             return self._tokens(prompt)
-        return self._shared(messages, {"tools": tools}, _CONTINUATIONS)
+        return shared_start(
+            partial(self.render, arguments={"tools": tools}), messages, _CONTINUATIONS
+        )
 
     def forget(self) -> None:
         if isinstance(tokenizer := self._llm.tokenizer_, CheckedTokenizer):
@@ -66,7 +70,9 @@ class Renderer:
         if handler is not None and not _only_formats(handler):
             return 0  # the user's own handler may have side effects, so it runs only once
         try:
-            return len(self._shared(messages, arguments, ([], [_USER], [_REPLY, _USER])))
+            return len(
+                shared_start(partial(self.render, arguments=arguments), messages, NEXT_TURNS)
+            )
         except Exception:  # only a checkpoint is lost; the request's own errors come later
             return 0
 
@@ -77,21 +83,16 @@ class Renderer:
         if self._backend.config.overflow != "trim":
             return messages, ()
 
-        def without(dropped: tuple[int, ...]) -> Messages:
-            skip = set(dropped)
-            return [message for index, message in enumerate(messages) if index not in skip]
-
         try:
-            dropped = messages_to_drop(
+            return fit_messages(
+                self._llm,
                 messages,
+                lambda kept: self.render(kept, arguments),
                 self._backend.n_ctx,
                 max_tokens,
-                prompt_size=lambda dropped: len(self.render(without(dropped), arguments)),
-                text_size=lambda text: len(self._llm.tokenize(text.encode(), add_bos=False)),
             )
         except PromptError:  # the handler has no prompt to measure
             return messages, ()
-        return without(dropped), dropped
 
     def render(self, messages: Messages, arguments: Mapping[str, Any]) -> Tokens:
         """Run the chat handler as far as its first completion."""
@@ -105,31 +106,51 @@ class Renderer:
             return self._tokens(rendered.prompt)
         raise PromptError("this chat handler evaluates its own prompt, so the cache never sees one")
 
-    def _shared(
-        self, messages: Messages, arguments: Mapping[str, Any], continuations: Sequence[Messages]
-    ) -> Tokens:
-        prompts, refusals = [], []
-        for continuation in continuations:
-            try:
-                prompts.append(self.render([*messages, *continuation], arguments))
-            except _REFUSALS as refusal:  # many templates insist that roles alternate
-                refusals.append(refusal)
-        if len(prompts) < 2:
-            raise refusals[0]
-        return reduce(lambda a, b: a[: common_prefix(a, b)], prompts)
-
     def _tokens(self, prompt: object) -> Tokens:
-        """Text gets the special tokens that stock's `create_completion` puts round it."""
         if isinstance(prompt, str):
-            llm, model = self._llm, self._llm._model
-            with llm._prefix_loaded.lifetime:
-                first, separator = model.token_cls(), model.token_sep()
-                ids = [first] if model.add_bos_token() and first != -1 else []
-                ids += llm.tokenize(prompt.encode(), add_bos=False, special=True) if prompt else []
-                if model.add_eos_token() or separator != -1:
-                    ids.append(separator if separator != -1 else llm.token_eos())
-            prompt = ids
+            with self._llm._prefix_loaded.lifetime:
+                prompt = completion_tokens(self._llm, prompt)
         return as_tokens(prompt, self._backend.n_vocab)
+
+
+def completion_tokens(llm: StockLlama, text: str) -> list[int]:
+    """With the special tokens that stock's `create_completion` puts round a text."""
+    model = llm._model
+    first, separator = model.token_cls(), model.token_sep()
+    ids = [first] if model.add_bos_token() and first != -1 else []
+    ids += llm.tokenize(text.encode(), add_bos=False, special=True) if text else []
+    if model.add_eos_token() or separator != -1:
+        ids.append(separator if separator != -1 else llm.token_eos())
+    return ids
+
+
+def fit_messages(
+    llm: StockLlama, messages: Messages, render: Render, n_ctx: int, max_tokens: int | None
+) -> tuple[Messages, tuple[int, ...]]:
+    def without(dropped: tuple[int, ...]) -> Messages:
+        skip = set(dropped)
+        return [message for index, message in enumerate(messages) if index not in skip]
+
+    dropped = messages_to_drop(
+        messages,
+        n_ctx,
+        max_tokens,
+        prompt_size=lambda dropped: len(render(without(dropped))),
+        text_size=lambda text: len(llm.tokenize(text.encode(), add_bos=False)),
+    )
+    return without(dropped), dropped
+
+
+def shared_start(render: Render, messages: Messages, continuations: Sequence[Messages]) -> Tokens:
+    prompts, refusals = [], []
+    for continuation in continuations:
+        try:
+            prompts.append(render([*messages, *continuation]))
+        except _REFUSALS as refusal:  # many templates insist that roles alternate
+            refusals.append(refusal)
+    if len(prompts) < 2:
+        raise refusals[0]
+    return reduce(lambda a, b: a[: common_prefix(a, b)], prompts)
 
 
 def plain_chat_formats() -> list[str]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from llamaprefix.core.branch import Cursor
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.context import Logits
+from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
 from llamaprefix.runtime.guard import Guest
 from llamaprefix.runtime.options import Options
@@ -72,7 +73,7 @@ class Request:
     epoch: int = 0  # in which the state was loaded
 
     stable: int = 0
-    dropped_messages: tuple[int, ...] = ()
+    chat: Chat = field(default_factory=Chat)
     report: Report | None = None
 
     @property

@@ -13,8 +13,10 @@ from functools import cached_property
 
 from cachetools import LRUCache
 from llama_cpp.llama import Llama as StockLlama
+from llama_cpp.llama_cpp import llama_vocab_is_eog
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.engine.segments import piece_of, safe_cuts, segments
 from llamaprefix.engine.validation import as_tokens
@@ -66,6 +68,13 @@ class CheckedTokenizer(LlamaTokenizer):
                     pieces[token] = piece_of(self._model.vocab, token, special)
                 text = b"".join(map(pieces.__getitem__, tokens))
         return text[1:] if text[:1] == b" " and tokens[0] == self._bos else text
+
+    def text(self, tokens: Tokens) -> str:
+        return self.detokenize(tokens.tolist(), special=True).decode(errors="replace")
+
+    def ends_a_turn(self, tokens: Tokens) -> bool:
+        with self._lifetime:
+            return any(llama_vocab_is_eog(self._model.vocab, each) for each in set(tokens.tolist()))
 
     @cached_property
     def _cuts(self) -> frozenset[bytes]:

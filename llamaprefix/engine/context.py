@@ -56,6 +56,7 @@ class Engine:
         self._has_attention = len(self._empty) > len(self._empty_partial)
         self._has_partial = len(self._empty_partial) > layout.HEADER_BYTES
 
+        self.decoded = 0  # tokens that have gone to llama_decode
         self._batch = Batch(self.n_batch)
         self.team = Team(max(params.n_threads, params.n_threads_batch))
 
@@ -190,6 +191,7 @@ class Engine:
         return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
 
     def _decode(self, batch: api.llama_batch) -> None:
+        self.decoded += batch.n_tokens
         if code := self.team.run(functools.partial(api.llama_decode, self._ctx, batch)):
             raise EngineError(f"llama_decode returned {code}")
 

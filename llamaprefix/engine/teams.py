@@ -2,7 +2,8 @@
 
 GNU OpenMP keeps a team for every thread that has ever decoded. Once the teams have more threads
 than there are cores it stops spinning at barriers, and every decode takes half as long again. So
-the main thread lets its team go after each request, and all other threads decode through one.
+a thread lets its team go when its request ends or waits, and while threads take turns at the
+engine they all decode through one helper.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from llama_cpp import llama_cpp as api
 _pause = getattr(api._lib, "omp_pause_resource_all", None)  # None in a build without OpenMP
 _SOFT = 1
 _IDLE_SECONDS = 0.1
+_STREAK = 4  # a thread that makes so many decodes in a row is likely to stay
 
 
 def disband() -> None:
@@ -31,21 +33,32 @@ class _Task:
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
 
+_REST = _Task(int)
+
+
 class Team:
     def __init__(self, n_threads: int) -> None:
         self._is_needed = _pause is not None and n_threads != 1
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._assembled = threading.Event()  # the helper has a team at this moment
         self._helper: threading.Thread | None = None
+        self._caller: threading.Thread | None = None
+        self._streak = 0
 
     def dismiss(self) -> None:
         self._tasks.put(None)
 
     def run(self, work: Callable[[], int]) -> int:
         """Not thread-safe. As in a direct call, an interrupt arrives after `work` has ended."""
-        if not self._is_needed or (
-            threading.current_thread() is threading.main_thread() and not self._assembled.is_set()
-        ):
+        if not self._is_needed:
+            return work()
+        caller = threading.current_thread()
+        self._streak = self._streak + 1 if caller is self._caller else 1
+        self._caller = caller
+        is_assembled = self._assembled.is_set()
+        if self._streak >= _STREAK or (caller is threading.main_thread() and not is_assembled):
+            if is_assembled:
+                self._tasks.put(_REST)
             return work()
         disband()
         if self._helper is None or not self._helper.is_alive():  # as after a fork
@@ -71,11 +84,13 @@ def _help(tasks: queue.SimpleQueue[_Task | None], assembled: threading.Event) ->
         try:
             task = tasks.get(timeout=_IDLE_SECONDS if assembled.is_set() else None)
         except queue.Empty:
+            task = _REST
+        if task is None:
+            return
+        if task is _REST:
             disband()
             assembled.clear()
             continue
-        if task is None:
-            return
         if task.outcome is None:
             assembled.set()
             try:

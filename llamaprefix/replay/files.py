@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import ijson  # type: ignore[import-untyped]
 
 MOST_LINE_BYTES = 64 * 1024**2
 
@@ -23,6 +26,29 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
                     count += 1
                     yield place, parse_json(place, part)
     if not count:
+        raise ValueError(f"{path} is empty")
+
+
+def json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """As `json_lines`, but a .json file may also be an array, or have values of many lines."""
+    if path.suffix.lower() != ".json":
+        yield from json_lines(path)
+        return
+    number = 0
+    with path.open("rb") as file:
+        head = file.read(4096)
+        as_text(str(path), head[:3] if head.startswith(codecs.BOM_UTF8) else head[:2])
+        body = head.removeprefix(codecs.BOM_UTF8)
+        file.seek(len(head) - len(body))
+        prefix = "item" if body.lstrip().startswith(b"[") else ""
+        try:
+            values = ijson.items(file, prefix, multiple_values=True, use_float=True)
+            for number, value in enumerate(values if body.strip() else (), 1):
+                yield f"{path}, item {number}", value
+        except (ijson.JSONError, UnicodeDecodeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"{path}, item {number + 1} is not valid JSON: {cause}") from error
+    if not number:
         raise ValueError(f"{path} is empty")
 
 

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from llamaprefix.core.branch import Cursor
 from llamaprefix.core.holdings import Pool
 from llamaprefix.core.memory import Dense, Memory, SlidingWindow
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.costs import Costs
 from llamaprefix.engine.paper import PaperEngine
+from llamaprefix.insight.causes import Reader
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.scheduler import Scheduler
 
-_TOKEN_BYTES = 2**20  # so large that bookkeeping counts for nothing beside it
+TOKEN_BYTES = 2**20  # so large that bookkeeping counts for nothing beside it
 
 
 def paper_scheduler(
     memory: Memory,
     costs: Costs,
-    n_ctx: int,
+    longest: int,
     ram_bytes: int,
-    text: Callable[[Tokens], str] = lambda tokens: "",
+    reader: Reader,
+    n_ctx: int = 0,
 ) -> Scheduler:
+    """`n_ctx` only spaces the checkpoints."""
     engine = PaperEngine(costs, memory.window if isinstance(memory, SlidingWindow) else 0)
-    pool = Pool(memory, n_ctx, branches=1, idle_cells_cost=False, can_shift=False)
-    return Scheduler(Guard(engine, pool, ram_bytes, None, shift=False), n_ctx, 1, text)
+    pool = Pool(memory, longest, branches=1, idle_cells_cost=False, can_shift=False)
+    return Scheduler(Guard(engine, pool, ram_bytes, None, shift=False), n_ctx, 1, reader)
+
+
+class _Wordless:
+    def text(self, tokens: Tokens) -> str:
+        return ""
+
+    def ends_a_turn(self, tokens: Tokens) -> bool:
+        return False
 
 
 class TokenCache:
     """Holds up to `capacity` tokens of a dense model, all in RAM between two prompts."""
 
     def __init__(self, capacity: int, longest: int) -> None:
-        costs = Costs(_TOKEN_BYTES, 0)
-        self.scheduler = paper_scheduler(Dense(), costs, longest, capacity * _TOKEN_BYTES)
+        costs = Costs(TOKEN_BYTES, 0)
+        self.scheduler = paper_scheduler(
+            Dense(), costs, longest, capacity * TOKEN_BYTES, _Wordless()
+        )
 
     def serve(self, prompt: Tokens) -> int:
         """Returns how many tokens were reused."""

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import ALONE, Company, Demand, Plan
 from llamaprefix.core.planner import Planner, sparse_checkpoints
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.turns import Visit
+from llamaprefix.insight.causes import Evidence, Reader
 from llamaprefix.report import Report
+from llamaprefix.runtime.evidence import OtherPaths
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.explain import explain
 from llamaprefix.runtime.guard import Guard
@@ -32,11 +33,21 @@ def can_go_on(executor: Executor, cursor: Cursor, job: Job, reserved: int = 0) -
 
 
 class Admitter:
-    def __init__(self, guard: Guard, n_ctx: int, text: Callable[[Tokens], str]) -> None:
+    def __init__(self, guard: Guard, n_ctx: int, reader: Reader) -> None:
         self.totals: Counter[str] = Counter()
         self._guard = guard
         self._n_ctx = n_ctx
-        self._text = text
+        self.reader = reader
+        self._forgot_at = self._lost_at = self._removals = 0
+
+    def preview(self, executor: Executor, namespace: str, job: Job) -> None:
+        """Give `job` the report that it would get now."""
+        _, job.report = self.plan(executor, Cursor(namespace), job)
+        self._note_eviction(executor, job, executor.ram.policy.peek(namespace, job.tokens))
+
+    def note_forgetting(self) -> None:
+        """What is missing after this was not evicted."""
+        self._forgot_at = self._guard.executor.ram.policy.now
 
     def park(self, executor: Executor, cursor: Cursor) -> None:
         self._guard.notice_tampering()
@@ -74,9 +85,15 @@ class Admitter:
                 plan = planner.plan(cursor, demand)
         if not opens:
             return plan, None
-        report = explain(
-            plan, job, on_disk=demand.stored.length, cut_seen=cutout is not None, text=self._text
+        others, on_disk = (
+            OtherPaths(self._guard, cursor.namespace, plan.match),
+            demand.stored.length,
         )
+        report = explain(plan, job, others, self.reader, on_disk=on_disk, cut_seen=bool(cutout))
+        budget = "disk" if persister else "ram" if executor.ram.budget else "pool_tokens"
+        job.evidence = Evidence(job.tokens.copy(), others, 0, budget, self.reader)
+        if plan.match.length != report.matched_tokens or plan.shift:  # it parts from nothing held
+            job.evidence = replace(job.evidence, others=list)
         return plan, replace(report, plan_seconds=time.perf_counter() - started)
 
     def admit(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> bool:
@@ -86,7 +103,8 @@ class Admitter:
             return False
         started = time.perf_counter()
         if report is not None:
-            cursor.visit = executor.ram.policy.visit(cursor.namespace, job.tokens)
+            cursor.visit = executor.ram.policy.visit(cursor.namespace, job.tokens, cursor.store)
+            self._note_eviction(executor, job, cursor.visit)
             cursor.prompt_length = len(job.tokens)
         was_parked = cursor.resident() is None
         branch = executor.apply(plan, cursor)
@@ -109,6 +127,12 @@ class Admitter:
                 self.totals["cached_tokens"] += report.cached_tokens
                 self.totals["decoded_tokens"] += report.decoded_tokens
         return True
+
+    def _note_eviction(self, executor: Executor, job: Job, visit: Visit) -> None:
+        if executor.tree.removals != self._removals:
+            self._removals, self._lost_at = executor.tree.removals, executor.ram.policy.now
+        if job.evidence is not None and self._forgot_at < visit.seen_at <= self._lost_at:
+            job.evidence = replace(job.evidence, once_held=visit.seen)
 
     def _place_checkpoints(
         self, executor: Executor, branch: Branch, job: Job, parting: int, *, store: bool

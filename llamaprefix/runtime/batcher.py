@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import time
 
 from llamaprefix.core.branch import Cursor
@@ -15,7 +14,7 @@ from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lobby import Call
 from llamaprefix.runtime.seating import TOKENS_PER_SECOND, Seating
 
-_FOLLOW_SECONDS = 0.1  # a thread that waits looks this often for a cancellation or a lost leader
+_FOLLOW_SECONDS = 0.25  # a thread that waits looks this often for a cancellation or a lost leader
 _STALL_SECONDS = 0.005
 _LONG_STEP_SECONDS = 0.02
 
@@ -31,9 +30,9 @@ class Batcher:
     def step(self, cursor: Cursor, job: Job) -> None:
         """Returns once some more of `job` has been decoded, by this thread or another."""
         job.check_cancelled()
-        seat = self._seating.sole(cursor) if self._lobby.is_empty() else None
-        if seat and self._guard.run(lambda ex: next_token(ex, cursor, job)):
-            seat.served, seat.thread, seat.job = time.monotonic(), threading.get_ident(), None
+        if self._seating.has_floor(cursor, self._lobby.waiting()) and self._guard.run(
+            lambda executor: self._step_short(executor, cursor, job)
+        ):
             return
         call = Call(cursor, job)
         if self._guard.is_held():  # no other thread could step, and this one wants no company
@@ -77,7 +76,7 @@ class Batcher:
                 self._seating.suspects = []
                 return
         if not served:
-            call.wait(_STALL_SECONDS)
+            call.wait(min(_STALL_SECONDS + (time.monotonic() - call.since) / 4, _FOLLOW_SECONDS))
         elif call.job.remaining and time.perf_counter() - started > _LONG_STEP_SECONDS:
             time.sleep(1e-4)  # locks aren't fair, so let in whoever wants this one between chunks
 
@@ -98,6 +97,12 @@ class Batcher:
             if not (call.cursor.lost_work and call.job.remaining):
                 call.answer()
         return True
+
+    def _step_short(self, executor: Executor, cursor: Cursor, job: Job) -> bool:
+        started = time.monotonic()
+        if decoded := next_token(executor, cursor, job):
+            self._seating.stepped(cursor, started)
+        return decoded
 
     def _step_apart(self, executor: Executor, call: Call) -> None:
         if not can_go_on(executor, call.cursor, call.job):

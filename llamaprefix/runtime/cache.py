@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.errors import ClosedError, EmptyPromptError, PromptError
+from llamaprefix.insight.picture import Picture
+from llamaprefix.insight.places import Chat
 from llamaprefix.report import Cell, Report, Stats
 from llamaprefix.runtime.audit import audit_engine, audit_records, require
+from llamaprefix.runtime.drawing import draw
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.flushing import flush
 from llamaprefix.runtime.forgetting import forget, forget_all
@@ -87,14 +89,14 @@ class PrefixCache:
         reuse = self._options.reuse
         limit = len(tokens) - 1 if reuse else 0
         job = Job(tokens=_not_empty(tokens), limit=limit, is_prompt=True, reuse=reuse)
-        return replace(self._scheduler.preview(self._namespace, job), dropped_messages=dropped)
+        self._scheduler.preview(self._namespace, job)
+        return job.final_report(_chat(prompt, tools, dropped))
 
     def warm(self, prompt: Prompt, *, tools: Tools = None) -> Report:
         """Decode ahead of need."""
         job = self._warm_up(prompt, tools)
         self._scheduler.warm(self._namespace, job)
-        assert job.report is not None
-        return job.report
+        return job.final_report(_chat(prompt, tools))
 
     def pin(self, prompt: Prompt, *, tools: Tools = None) -> Pin:
         """Warm, and keep the prefix in some tier until every pin on it is released."""
@@ -115,13 +117,13 @@ class PrefixCache:
     def forget(self, prompt: Prompt, *, tools: Tools = None) -> int:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
         prefix = _not_empty(self._prompts.prefix(prompt, tools))
-        self._prompts.forget()
+        self._note_forgetting()
         return forget(self._guard, self._namespace, prefix)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         self._scheduler.epoch += 1
-        self._prompts.forget()
+        self._note_forgetting()
         if self._options.is_root:
             forget_all(self._guard)
         else:
@@ -177,6 +179,19 @@ class PrefixCache:
 
         self._inspect(audit)
 
+    def picture(self, *, text: bool = False) -> Picture:
+        """The tree of conversations in memory: all on the instance itself, else the namespace's."""
+        is_root, own = self._options.is_root, self._namespace
+        return self._picture(lambda name: name if is_root or name == own else None, text=text)
+
+    def _picture(self, name_of: Callable[[str], str | None], *, text: bool) -> Picture:
+        read = self._scheduler.admitter.reader.text if text else None
+        return self._inspect(lambda ex: draw(ex, self._guard.pins.tips(), name_of, read))
+
+    def _note_forgetting(self) -> None:
+        self._prompts.forget()
+        self._scheduler.admitter.note_forgetting()
+
     def _inspect(self, work: Callable[[Executor], T]) -> T:
         return self._guard.run(work, reclaim=False)
 
@@ -194,6 +209,11 @@ class PrefixCache:
             on_progress=self._options.on_progress,
             cancel=self._options.cancel,
         )
+
+
+def _chat(prompt: Any, tools: Tools, dropped: tuple[int, ...] = ()) -> Chat:
+    is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
+    return Chat(tuple(prompt) if is_chat else (), tools, dropped)
 
 
 def _not_empty(tokens: Tokens) -> Tokens:

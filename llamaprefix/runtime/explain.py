@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from llamaprefix.core.plan import Plan
-from llamaprefix.core.tokens import NO_TOKENS, Tokens
-from llamaprefix.core.tree import Match
+from llamaprefix.core.tokens import NO_TOKENS
+from llamaprefix.insight.causes import Reader
 from llamaprefix.report import Reason, Report
+from llamaprefix.runtime.evidence import OtherPaths
 from llamaprefix.runtime.job import Job
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
 
 
 def explain(
-    plan: Plan, job: Job, *, on_disk: int, cut_seen: bool, text: Callable[[Tokens], str]
+    plan: Plan, job: Job, others: OtherPaths, reader: Reader, *, on_disk: int, cut_seen: bool
 ) -> Report:
     """Call it before the plan is applied. `cut_seen` says that a shift would have helped."""
     length, shift = len(job.tokens), plan.shift
@@ -24,7 +23,8 @@ def explain(
     unmoved = shift.start if shift else plan.resume
     held = min(plan.held, unmoved)
     parts_in_tree = not shift and plan.match.length == matched < length
-    other_way = _cached_continuation(plan.match) if parts_in_tree else NO_TOKENS
+    parted_from = others.latest[:_TOKENS_AFTER] if parts_in_tree and matched else []
+    other_way, text = np.concatenate([NO_TOKENS, *parted_from])[:_TOKENS_AFTER], reader.text
 
     if not job.reuse:
         reason = Reason.REUSE_OFF
@@ -59,17 +59,3 @@ def explain(
         prompt_text=prompt_text,
         cached_text=cached_text,
     )
-
-
-def _cached_continuation(match: Match) -> Tokens:
-    """How the most recently used path goes on from where the match ended."""
-    if not match.spans:
-        return NO_TOKENS
-    span = match.spans[-1]
-    tokens = span.tokens[match.length - span.start :].tolist()
-    while len(tokens) < _TOKENS_AFTER:
-        if (latest := next((c for c in span.recent_children() if c.key >= 0), None)) is None:
-            break
-        span = latest
-        tokens += span.tokens[:_TOKENS_AFTER].tolist()
-    return np.array(tokens[:_TOKENS_AFTER], np.int32)

@@ -5,10 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.diagnosis import Diagnosis
 from llamaprefix.engine.context import Logits
+from llamaprefix.insight.causes import Evidence, diagnose
+from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
 
 
@@ -32,6 +36,7 @@ class Job:
     began: float = field(default_factory=time.monotonic)
     logits: Logits | None = None  # of the last token
     report: Report | None = None
+    evidence: Evidence | None = None
     decode_seconds: float = 0.0
     admissions: int = 0
     stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to keep; True if spare
@@ -39,6 +44,13 @@ class Job:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.position
+
+    def final_report(self, chat: Chat) -> Report:
+        assert self.report is not None
+        report = replace(self.report, dropped_messages=chat.dropped)
+        if self.evidence is None:
+            return report._diagnosed_by(Diagnosis)
+        return report._diagnosed_by(partial(diagnose, self.report, self.evidence, chat))
 
     def check_cancelled(self) -> None:
         if self.cancel is not None and self.cancel.is_set():

@@ -54,13 +54,10 @@ class Lobby:
             self._calls.remove(call)
         self.ring()
 
-    def is_empty(self) -> bool:
-        return not self._calls
-
     def waiting(self) -> list[Call]:
-        return [call for call in self._calls.copy() if not call.done]
+        return [call for call in self._calls.copy() if not call.done] if self._calls else []
 
     def ring(self) -> None:
         """Have the leader look again at who is here."""
-        if self._calls and (waiting := self.waiting()):
+        if waiting := self.waiting():
             waiting[0].ring()

@@ -13,6 +13,7 @@ from dataclasses import replace
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.errors import PinError, StateError
+from llamaprefix.insight.causes import Reader
 from llamaprefix.report import Report
 from llamaprefix.runtime.admission import Admitter
 from llamaprefix.runtime.batcher import Batcher
@@ -27,13 +28,11 @@ _RESTORE_TRIES = 3
 
 
 class Scheduler:
-    def __init__(
-        self, guard: Guard, n_ctx: int, parallel: int, text: Callable[[Tokens], str]
-    ) -> None:
+    def __init__(self, guard: Guard, n_ctx: int, parallel: int, reader: Reader) -> None:
         self.guard = guard
         self.n_ctx = n_ctx
         self.epoch = 0  # counts calls of clear(), after which no earlier logits can be trusted
-        self.admitter = Admitter(guard, n_ctx, text)
+        self.admitter = Admitter(guard, n_ctx, reader)
         self._batcher = Batcher(guard, self.admitter, parallel)
 
     def evaluate(self, cursor: Cursor, job: Job) -> None:
@@ -64,10 +63,9 @@ class Scheduler:
 
     def preview(self, namespace: str, job: Job) -> Report:
         """The report that `job` would get now."""
-        cursor = Cursor(namespace)
-        _, report = self.guard.run(lambda ex: self.admitter.plan(ex, cursor, job), reclaim=False)
-        assert report is not None
-        return report
+        self.guard.run(lambda ex: self.admitter.preview(ex, namespace, job), reclaim=False)
+        assert job.report is not None
+        return job.report
 
     def rewind(self, cursor: Cursor, length: int) -> None:
         """Take back the tokens of a rejected draft, which are not worth saving."""

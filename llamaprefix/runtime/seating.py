@@ -7,6 +7,7 @@ requests: whatever takes the engine for itself simply unseats them.
 
 from __future__ import annotations
 
+import threading
 import time
 from dataclasses import dataclass
 
@@ -39,7 +40,7 @@ class Seat:
 
 
 class Seating:
-    """Only `sole`, `is_alone` and `delay` may be called without the lock."""
+    """Only `has_floor`, `is_alone` and `delay` may be called without the lock."""
 
     def __init__(self, admitter: Admitter, parallel: int) -> None:
         self.suspects: list[Call] = []  # those to whom an exception from this step belongs
@@ -51,8 +52,15 @@ class Seating:
         self._missing: dict[Call, int] = {}
         self._refused: Call | None = None
 
-    def sole(self, cursor: Cursor) -> Seat | None:
-        return self._seats.get(cursor) if len(self._seats) == 1 else None
+    def has_floor(self, cursor: Cursor, waiting: list[Call]) -> bool:
+        """Whether it has the only seat, and all who wait have been found not to fit beside it."""
+        is_settled = not waiting or (self._refused and all(c in self._missing for c in waiting))
+        return bool(is_settled) and len(self._seats) == 1 and cursor in self._seats
+
+    def stepped(self, cursor: Cursor, started: float) -> None:
+        if (seat := self._seats.get(cursor)) is not None:
+            seat.served, seat.thread, seat.job = time.monotonic(), threading.get_ident(), None
+            self._step_seconds = seat.served - started
 
     def is_alone(self, call: Call) -> bool:
         """Whether no other thread is about to come back for a step."""

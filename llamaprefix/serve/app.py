@@ -21,6 +21,7 @@ from llamaprefix.dropin.asynchronous import started
 from llamaprefix.serve.bodies import Chat, Completion, Generation, Prompted
 from llamaprefix.serve.gate import Gate, Rules, too_large
 from llamaprefix.serve.metrics import Metrics
+from llamaprefix.serve.page import add_page
 from llamaprefix.serve.refusal import Refusal, json_response
 from llamaprefix.serve.service import Action, Service, Tenant
 from llamaprefix.serve.tool_calls import Json
@@ -75,6 +76,7 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
 
     for action in get_args(Action):
         add_cache_route(action)
+    add_page(app, service)
     return app
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,9 +9,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    field_serializer,
     model_validator,
 )
+
+from llamaprefix.dropin.messages import for_template
 
 _Text = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -36,14 +35,6 @@ class Called(Body):
     name: str
     arguments: str
 
-    @field_serializer("arguments")
-    def _as_object(self, arguments: str) -> Any:
-        """Templates iterate over the arguments, or would quote them a second time."""
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(arguments), dict):
-                return value
-        return arguments
-
 
 class ToolCall(Body):
     id: str = ""
@@ -60,11 +51,7 @@ class Message(Body):
     tool_call_id: str | None = None
 
     def plain(self) -> dict[str, Any]:
-        """As chat templates expect it."""
-        return self.model_dump(exclude_none=True, exclude={"content"}) | {
-            "role": "system" if self.role == "developer" else self.role,
-            "content": "\n".join(part.text for part in self.content or ()),
-        }
+        return for_template(self.model_dump())
 
 
 _Messages = Annotated[list[Message], Field(min_length=1, max_length=4096)]

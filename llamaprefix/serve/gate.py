@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from dataclasses import dataclass, field
 
 import anyio
@@ -16,7 +17,8 @@ from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Tenant
 
-_OPEN_PATHS = ("/health", "/openapi.json")
+_OPEN_PATHS = ("/health", "/openapi.json", "/cache")
+LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 BODY_SECONDS = 20
 
 
@@ -26,6 +28,7 @@ class Rules:
     metrics_key: str | None = field(default=None, repr=False)
     max_body: int
     max_queue: int = 128  # requests that are running or waiting
+    is_local: bool = False  # it listens on loopback only
 
     def __post_init__(self) -> None:
         for key in (*self.api_keys, self.metrics_key):
@@ -82,6 +85,11 @@ class Gate:
         if self._tenants or (path == "/metrics" and self._operator):
             message = "send a valid key as 'Authorization: Bearer KEY'"
             raise Refusal(401, message, None, "invalid_api_key")
+        if self._rules.is_local and path.startswith("/cache/"):
+            # A web page can make its own name resolve to loopback, and these routes quote prompts.
+            name = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
+            if name not in LOCAL_HOSTS:
+                raise Refusal(403, "without --api-key, this route answers only as localhost")
         return Tenant()
 
     def _check_limits(self, headers: Headers) -> None:

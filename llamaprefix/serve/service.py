@@ -12,6 +12,7 @@ from llamaprefix.config import parse_size
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import ConfigError
+from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Report, Stats
 from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.constraints import Constraints
@@ -31,6 +32,11 @@ class Tenant:
     def namespace(self, salt: str | None) -> str:
         return f"{self.id}/{salt or ''}" if self.id else salt or ""
 
+    def salt(self, namespace: str) -> str | None:
+        """None if the namespace is another's."""
+        own = self.namespace("")
+        return namespace.removeprefix(own) if namespace.startswith(own) else None
+
 
 class Service(Protocol):
     @property
@@ -42,6 +48,9 @@ class Service(Protocol):
     async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json: ...
 
     async def stats(self) -> dict[str, Stats]:
+        """By replica."""
+
+    async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
         """By replica."""
 
 
@@ -84,7 +93,12 @@ class LocalService:
     async def stats(self) -> dict[str, Stats]:
         return {"0": await self._llm.run(lambda llm: llm.prefix_cache.stats())}
 
+    async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
+        return {"0": await self._llm.run(lambda m: m.prefix_cache._picture(tenant.salt, text=text))}
+
 
 def _report(report: Report) -> Json:
     counts = {"cached_tokens": report.cached_tokens, "decoded_tokens": report.decoded_tokens}
-    return counts | dataclasses.asdict(report) | {"summary": str(report)}
+    diagnosis = report.diagnose()
+    told = {"summary": str(report), "diagnosis": vars(diagnosis) | {"cure": diagnosis.cure}}
+    return counts | vars(report) | told

@@ -46,6 +46,7 @@ class RamTier:
     def note_visit(self, parting: Span, outgrown: int, visit: Visit) -> None:
         """A request has matched the path to `parting`, and needs no checkpoint up to `outgrown`."""
         for span in parting.ancestry():
+            span.hits += span.used < visit.request
             touch(span, visit)
             if span.end <= outgrown:
                 self.mark_spare(span)

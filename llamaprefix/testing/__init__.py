@@ -1,6 +1,14 @@
-"""Models for tests and demos. Each is made on first use and kept in the user's cache folder."""
+"""Models and assertions for tests. A model is made on first use, and kept in a cache folder."""
 
+from llamaprefix.testing.assertions import assert_decodes_at_most, assert_equals_cold
 from llamaprefix.testing.smol import smollm2
 from llamaprefix.testing.tiny import KINDS, tiny_lora, tiny_model
 
-__all__ = ["KINDS", "smollm2", "tiny_lora", "tiny_model"]
+__all__ = [
+    "KINDS",
+    "assert_decodes_at_most",
+    "assert_equals_cold",
+    "smollm2",
+    "tiny_lora",
+    "tiny_model",
+]

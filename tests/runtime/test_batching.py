@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamaprefix import ConfigError
+from llamaprefix.engine import teams
 from llamaprefix.runtime import decoding, seating
 from llamaprefix.testing import KINDS
 from tests.support import MODELS, WAIT, Recorder, ask, fault, text, until, wrapped
@@ -253,7 +254,8 @@ def test_a_long_pin_lets_others_run(load):
     assert len(answered) == 4
 
 
-def test_workers_decode_through_one_thread_which_ends_with_the_model(load):
+def test_workers_decode_through_one_thread_which_ends_with_the_model(load, monkeypatch):
+    monkeypatch.setattr(teams, "_STREAK", 99)
     before = set(threading.enumerate())
     llm, callers = load(n_threads=2, n_threads_batch=2), set()
 
@@ -263,7 +265,7 @@ def test_workers_decode_through_one_thread_which_ends_with_the_model(load):
 
     with wrapped("llama_decode", note):
         recorders = together(llm, [request(llm, text(seed, 10), 3) for seed in range(4)])
-    if llm._prefix_loaded.backend.guard.executor.engine.team._is_needed:
+    if teams._pause is not None:
         assert [thread.name for thread in callers] == ["llamaprefix-team"]
     assert_cold(llm, recorders)
     llm.close()

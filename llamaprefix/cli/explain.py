@@ -1,0 +1,88 @@
+"""`llamaprefix explain`: the reuse that logged traffic gets, and why it gets no more."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+from llamaprefix.cli.options import known_format
+from llamaprefix.cli.output import failing_as, notes, out, printable
+from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.replay.findings import Findings, Replay
+from llamaprefix.replay.log import read_log
+
+_BELOW_MINIMUM = 3  # 1 is an error, and 2 a bad option
+
+
+def explain(
+    log: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="Requests, as JSONL or JSON.")
+    ],
+    model: Annotated[
+        Path, typer.Option(exists=True, dir_okay=False, help="A GGUF file. No weights are loaded.")
+    ],
+    transcripts: Annotated[
+        bool, typer.Option("--transcripts", help="Each entry is a whole chat: replay every turn.")
+    ] = False,
+    capacity_tokens: Annotated[
+        int, typer.Option(min=0, max=2**40, help="How many tokens the cache holds.")
+    ] = 2_000_000,
+    n_ctx: Annotated[int, typer.Option(min=1, help="As deployed; it spaces checkpoints.")] = 8192,
+    chat_format: Annotated[str | None, typer.Option(help="Default: the model's template.")] = None,
+    min_hit_rate: Annotated[
+        float, typer.Option(min=0, max=1, help="Exit with 3 below this share, from 0 to 1.")
+    ] = 0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show the reuse that logged requests get, and the causes of the rest by tokens lost."""
+    with (
+        failing_as("can't explain"),
+        closing(Vocabulary(model, known_format(chat_format))) as words,
+    ):
+        replay = Replay(words, capacity_tokens, n_ctx)
+        requests = read_log(log, transcripts=transcripts)
+        for request in track(requests, "Replaying", console=notes, transient=True):
+            replay.serve(request)
+    findings = replay.findings
+    (_print_json if as_json else _print)(findings)
+    if findings.hit_rate < min_hit_rate:
+        notes.print(f"The hit rate, {findings.hit_rate:.4f}, is below {min_hit_rate}.")
+        raise typer.Exit(_BELOW_MINIMUM)
+
+
+def _print(findings: Findings) -> None:
+    lines = [
+        f"{findings.requests:,} requests reuse {findings.cached_tokens:,} of "
+        f"{findings.prompt_tokens:,} prompt tokens: {findings.hit_rate:.1%}."
+    ]
+    for number, finding in enumerate(findings.ranked(), 1):
+        example = finding.example
+        lines += [
+            "",
+            f"{number}. {finding.lost_tokens:,} tokens lost in {finding.requests:,} requests: "
+            f"{example._because}.",
+            f"   Worst:  {printable(finding.place)}",
+        ]
+        if example.cached_text:
+            lines += [f"   Prompt: {example.prompt_text!r}", f"   Cached: {example.cached_text!r}"]
+        lines.append(f"   Cure:   {example.cure}")
+    if not findings.ranked():
+        lines.append("The rest is new text.")
+    out.print("\n".join(lines), soft_wrap=True)
+
+
+def _print_json(findings: Findings) -> None:
+    names = ("requests", "prompt_tokens", "cached_tokens", "hit_rate")
+    causes = [
+        dataclasses.asdict(each.example)
+        | {"lost_tokens": each.lost_tokens, "requests": each.requests, "place": each.place}
+        | {"cure": each.example.cure}
+        for each in findings.ranked()
+    ]
+    print(json.dumps({name: getattr(findings, name) for name in names} | {"findings": causes}))

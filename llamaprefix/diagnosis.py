@@ -1,0 +1,76 @@
+"""Why a request decoded tokens that it need not have, and what to do about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Cause(StrEnum):
+    NONE = "none"
+    CHANGING_VALUE = "changing_value"
+    REORDERED_TOOLS = "reordered_tools"
+    REWRITTEN_HISTORY = "rewritten_history"
+    RETOKENIZED = "retokenized"
+    TRIMMED_HISTORY = "trimmed_history"
+    EVICTED = "evicted"
+    NO_CHECKPOINT = "no_checkpoint"
+
+
+_WORDS = {
+    Cause.CHANGING_VALUE: (
+        "a value changes ahead of text that doesn't",
+        "Move what changes, such as a clock, to the end of the prompt.",
+    ),
+    Cause.REORDERED_TOOLS: ("the same tools come in another order", "Sort the tools by name."),
+    Cause.REWRITTEN_HISTORY: (
+        "an earlier reply is rendered differently now that it is history",
+        "Send replies back unchanged, and use a template that keeps them as they were written.",
+    ),
+    Cause.RETOKENIZED: (
+        "the same text has other tokens than the model wrote it with",
+        "Pass the prompt as token ids to keep them; else it costs the rest of that reply, once.",
+    ),
+    Cause.TRIMMED_HISTORY: (
+        "earlier messages were dropped, which moves all that follows",
+        "Drop many turns at once and seldom, as overflow='trim' does, or set shift=True.",
+    ),
+    Cause.EVICTED: ("it was cached, but evicted for the {budget} budget", "Raise {budget}."),
+    Cause.NO_CHECKPOINT: (
+        "it matched, but this model resumes only from a checkpoint",
+        "Warm or pin the shared prefix, and leave room in ram for checkpoints.",
+    ),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Diagnosis:
+    """`str()` gives the cause and the cure for a person, with any quoted text escaped."""
+
+    cause: Cause = Cause.NONE
+    lost_tokens: int = 0
+    message: int | None = None
+    role: str | None = None
+    prompt_text: str = ""
+    cached_text: str = ""
+    budget: str | None = None
+
+    @property
+    def cure(self) -> str:
+        return _WORDS.get(self.cause, ("", ""))[1].format(budget=self.budget)
+
+    @property
+    def _because(self) -> str:
+        """This quotes nothing of the prompt."""
+        where = "" if self.message is None else f"in message {self.message} ({self.role!r}), "
+        return where + _WORDS[self.cause][0].format(budget=self.budget)
+
+    def __str__(self) -> str:
+        if self.cause is Cause.NONE:
+            return "Nothing was lost that the cache could have reused."
+        quotes = ""
+        if self.cached_text:
+            quotes = (
+                f" The prompt has {self.prompt_text!r} where the cache has {self.cached_text!r}."
+            )
+        return f"Lost {self.lost_tokens:,} tokens: {self._because}.{quotes} {self.cure}"

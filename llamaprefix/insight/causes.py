@@ -1,0 +1,114 @@
+"""Telling the cause of a miss from the prompt and what the cache held in its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.diagnosis import Cause, Diagnosis
+from llamaprefix.insight import places
+from llamaprefix.insight.overlap import Overlap, likeliest, overlap
+from llamaprefix.insight.places import Chat
+from llamaprefix.report import Reason, Report
+
+_LEAST_LOST = 16
+_LEAST_REPEAT = 48  # two new conversations may share a sentence
+_SAME_TEXT = 6  # tokens
+_QUOTED = 40  # characters on each side
+_LOOK_BACK = 256  # characters
+
+
+class Reader(Protocol):
+    def text(self, tokens: Tokens) -> str: ...
+    def ends_a_turn(self, tokens: Tokens) -> bool:
+        """Whether any of the tokens does."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Making it does no work. All of it is from the request's own namespace."""
+
+    prompt: Tokens
+    others: Callable[[], Iterable[Tokens]]  # how cached paths go on from where the match ended
+    once_held: int  # how much of the prompt an earlier request had left in the cache
+    budget: str  # the one that would have evicted it
+    reader: Reader
+
+
+def diagnose(report: Report, evidence: Evidence, chat: Chat) -> Diagnosis:
+    if report.reason in (Reason.REUSE_OFF, Reason.LOGITS_NEEDED) or report.decoded_tokens <= 1:
+        return Diagnosis()
+    matched, found = report.matched_tokens, []
+    if (evicted := evidence.once_held - matched) >= _LEAST_LOST:
+        found.append(Diagnosis(cause=Cause.EVICTED, lost_tokens=evicted, budget=evidence.budget))
+    elif (theirs := likeliest(evidence.prompt[matched:], evidence.others())) is not None:
+        found.append(_of_parting(evidence, matched, theirs, chat))
+    if (skipped := matched - report.cached_tokens) >= _LEAST_LOST:
+        text = evidence.reader.text(evidence.prompt)
+        offset = len(evidence.reader.text(evidence.prompt[:matched]))
+        unkept = Diagnosis(cause=Cause.NO_CHECKPOINT, lost_tokens=skipped)
+        found.append(_located(unkept, chat, places.message_at(chat, text, offset)))
+    return max(found, key=lambda diagnosis: diagnosis.lost_tokens, default=Diagnosis())
+
+
+def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) -> Diagnosis:
+    reader, ours = evidence.reader, evidence.prompt[matched:]
+    shared, common = reader.text(evidence.prompt[:matched]), overlap(ours, theirs)
+    our_text, their_text = reader.text(ours), reader.text(theirs)
+    index = places.message_at(chat, shared + our_text, len(shared))
+    message = {} if index is None else chat.messages[index]
+    is_reply = message.get("role") == "assistant"
+    is_repeat = common.tokens >= max(_LEAST_REPEAT, common.ours)
+    before, lost = shared[-_LOOK_BACK:], common.tokens
+
+    if _is_same_text(reader, ours, theirs):
+        cause, lost = Cause.RETOKENIZED, max(lost, min(len(ours), len(theirs), _SAME_TEXT))
+    elif is_repeat and places.are_tools_reordered(chat, before + our_text, before + their_text):
+        cause, index = Cause.REORDERED_TOOLS, None
+    elif is_repeat and _is_cut(reader, ours, theirs, common, is_chat=bool(chat.messages)):
+        cause = Cause.TRIMMED_HISTORY
+    elif (
+        is_reply and places.content_of(message) and places.was_written(message, before + their_text)
+    ):
+        cause, lost = Cause.REWRITTEN_HISTORY, max(lost, 1)
+    elif is_repeat:
+        cause = Cause.REWRITTEN_HISTORY if is_reply else Cause.CHANGING_VALUE
+    else:
+        return Diagnosis()
+    diagnosis = Diagnosis(
+        cause=cause,
+        lost_tokens=lost,
+        prompt_text=shared[-_QUOTED:] + our_text[:_QUOTED],
+        cached_text=shared[-_QUOTED:] + their_text[:_QUOTED],
+    )
+    return _located(diagnosis, chat, index)
+
+
+def _is_same_text(reader: Reader, ours: Tokens, theirs: Tokens) -> bool:
+    """A prompt that merely stops or goes on in the middle of a token is not."""
+    if min(len(ours), len(theirs)) < 2:
+        return False
+    short, long = sorted(
+        (reader.text(ours[:_SAME_TEXT]), reader.text(theirs[:_SAME_TEXT])), key=len
+    )
+    return long.startswith(short.rstrip("\ufffd") or short)
+
+
+def _is_cut(
+    reader: Reader, ours: Tokens, theirs: Tokens, common: Overlap, *, is_chat: bool
+) -> bool:
+    if is_chat and reader.ends_a_turn(theirs):
+        ends = (
+            reader.ends_a_turn(theirs[: common.theirs]),
+            reader.ends_a_turn(ours[: common.ours]),
+        )
+        return ends == (True, False)
+    return common.ours <= _LEAST_LOST and common.theirs - common.ours >= _LEAST_REPEAT
+
+
+def _located(diagnosis: Diagnosis, chat: Chat, index: int | None) -> Diagnosis:
+    if index is None:
+        return diagnosis
+    return replace(diagnosis, message=index, role=str(chat.messages[index].get("role")))

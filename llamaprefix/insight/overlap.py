@@ -1,0 +1,60 @@
+"""What two token lists still have in common after they part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaprefix.core.tokens import Tokens
+
+GRAM = 12  # shorter repeats are chance, or a template's markup
+_SAMPLES = 16
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """`tokens` of ours are repeats of theirs. The most that moved together start at these two."""
+
+    tokens: int = 0
+    ours: int = 0
+    theirs: int = 0
+
+
+def likeliest(ours: Tokens, candidates: Iterable[Tokens]) -> Tokens | None:
+    """The candidate that has the most of a few samples of `ours`. Of equals, the first."""
+    starts = range(0, len(ours) - GRAM + 1, max(GRAM, len(ours) // _SAMPLES))
+    samples = [ours[start : start + GRAM].tobytes() for start in starts]
+    return max(
+        candidates,
+        key=lambda theirs: sum(map(theirs.tobytes().__contains__, samples)),
+        default=None,
+    )
+
+
+def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
+    if min(len(ours), len(theirs)) < GRAM:
+        return Overlap()
+    grams = _grams(ours)
+    known, first_at = np.unique(_grams(theirs), return_index=True)
+    nearest = np.searchsorted(known, grams).clip(max=len(known) - 1)
+    is_repeat = known[nearest] == grams
+    if not len(repeats := np.flatnonzero(is_repeat)):
+        return Overlap()
+    moves = first_at[nearest[repeats]] - repeats
+    distinct, counts = np.unique(moves, return_counts=True)
+    move = int(distinct[counts.argmax()])
+    start = int(repeats[moves == move][0])
+    covered = np.count_nonzero(np.convolve(is_repeat, np.ones(GRAM, np.int8)))
+    return Overlap(int(covered), start, start + move)
+
+
+def _grams(tokens: Tokens) -> NDArray[np.uint64]:
+    wide, count = tokens.astype(np.uint64), len(tokens) - GRAM + 1
+    hashes = np.zeros(count, np.uint64)
+    for offset in range(GRAM):
+        hashes = hashes * _MIX + wide[offset : offset + count]
+    return hashes

@@ -1,0 +1,71 @@
+"""A picture of the cache: the tree of conversations, for a terminal, a notebook or a page."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import jinja2
+
+_BAR_CHARACTERS = 16
+_HEADINGS = ("Conversation", "Tokens", "", "Tier", "Hits", "Last used")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """A stretch of tokens without a fork, or the heading of a namespace, or a count of the rest."""
+
+    branches: str  # the lines of the tree to its left
+    label: str
+    tokens: int = 0
+    tiers: tuple[str, ...] = ()
+    pinned: bool = False
+    hits: int = 0
+    age: int = 0  # in requests
+    text: str = ""
+
+    def cells(self) -> tuple[str, str, str, str]:
+        if not self.tokens:
+            return "", "", "", ""
+        used = f"{self.age:,} request{'s' * (self.age != 1)} ago" if self.age else "just now"
+        tiers = ", ".join((*self.tiers, *(["pinned"] if self.pinned else [])))
+        return f"{self.tokens:,}", tiers, f"{self.hits:,}", used
+
+
+@dataclass(frozen=True, repr=False)
+class Picture:
+    """Print it, or leave it as a notebook cell's value."""
+
+    _summary: str
+    _rows: tuple[Row, ...]
+
+    def __repr__(self) -> str:
+        table: list[tuple[str, ...]] = [(*_HEADINGS, "")]
+        for row in self._rows:
+            tokens, *rest = row.cells()
+            bar = "█" * round(_BAR_CHARACTERS * self._share(row) + 0.49)
+            table.append((row.branches + row.label, tokens, bar, *rest, row.text))
+        widths = [max(len(line[column]) for line in table) for column in range(len(table[0]))]
+        lines = (
+            "  ".join(f"{c:{side}{w}}" for c, side, w in zip(line, "<><<><<", widths, strict=True))
+            for line in table
+        )
+        return "\n".join([self._summary, *(line.rstrip() for line in lines if self._rows)])
+
+    def _repr_html_(self) -> str:
+        return _template().render(
+            summary=self._summary, rows=self._rows, share=self._share, headings=_HEADINGS
+        )
+
+    def _share(self, row: Row) -> float:
+        return row.tokens / self._most
+
+    @functools.cached_property
+    def _most(self) -> int:
+        return max([1, *(row.tokens for row in self._rows)])
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader("llamaprefix.insight", ".")
+    return jinja2.Environment(loader=loader, autoescape=True).get_template("picture.html")

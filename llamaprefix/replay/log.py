@@ -1,0 +1,75 @@
+"""A log of OpenAI-style requests, read one at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llamaprefix.dropin.messages import for_template
+from llamaprefix.replay.files import json_values
+
+_WRAPPERS = ("request", "body")
+
+
+@dataclass(frozen=True)
+class Logged:
+    place: str
+    prompt: Any  # messages, text or ids
+    is_chat: bool
+    tools: Any = None
+    namespace: str = ""
+    reply: str = ""  # if the log has it
+
+
+def read_log(path: Path, *, transcripts: bool) -> Iterator[Logged]:
+    """Raises `ValueError` with the place and the cause."""
+    for place, value in json_values(path):
+        request = _request(place, value)
+        yield from _turns(request) if transcripts and request.is_chat else [request]
+
+
+def _request(place: str, value: Any) -> Logged:
+    body = value
+    if isinstance(value, dict):
+        body = next((value[name] for name in _WRAPPERS if isinstance(value.get(name), dict)), value)
+    if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
+        raise ValueError(f"{place} must be an object with 'messages' or 'prompt'")
+    for name, kind, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
+        if not isinstance(body.get(name), kind | None):
+            raise ValueError(f"{place}: '{name}' must be {noun}")
+    is_chat = bool(body.get("messages"))
+    prompt = _messages(place, body["messages"]) if is_chat else body["prompt"]
+    namespace = body.get("cache_salt") or ""
+    return Logged(place, prompt, is_chat, body.get("tools"), namespace, _reply(value))
+
+
+def _messages(place: str, messages: Any) -> list[dict[str, Any]]:
+    if not isinstance(messages, list):
+        raise ValueError(f"{place}: 'messages' must be a list")
+    plain = []
+    for index, message in enumerate(messages):
+        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+            raise ValueError(f"{place}: message {index} must be an object with a 'role'")
+        try:
+            plain.append(for_template(message))
+        except (TypeError, KeyError) as error:
+            raise ValueError(f"{place}: message {index} is not in OpenAI's form") from error
+    return plain
+
+
+def _reply(entry: dict[str, Any]) -> str:
+    match entry.get("response"):
+        case {"choices": [{"message": {"content": str(text)}} | {"text": str(text)}, *_]}:
+            return text
+    return ""
+
+
+def _turns(chat: Logged) -> Iterator[Logged]:
+    """A whole conversation as the requests that it was made with."""
+    for index, message in enumerate(chat.prompt):
+        if index and message["role"] == "assistant":
+            yield replace(chat, prompt=chat.prompt[:index], reply=str(message["content"]))
+    if chat.prompt[-1]["role"] != "assistant":
+        yield chat

@@ -1,0 +1,99 @@
+"""Assertions about what a block of code makes the model do."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+from llama_cpp import llama_cpp as api
+from llama_cpp.llama import Llama as StockLlama
+
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.dropin.backend import Backend
+from llamaprefix.dropin.llama import Llama
+from llamaprefix.engine.context import Logits
+from llamaprefix.errors import ConfigError
+from llamaprefix.report import Report
+
+
+@dataclass(eq=False)
+class _Witness:
+    keeps_logits: bool
+    reports: list[Report] = field(default_factory=list)
+    samples: list[tuple[Tokens, Logits, Report | None]] = field(default_factory=list)
+
+    def on_report(self, report: Report) -> None:
+        self.reports.append(report)
+
+    def on_sample(self, tokens: Tokens, logits: Logits, report: Report | None) -> None:
+        if self.keeps_logits:
+            self.samples.append((tokens.copy(), logits.copy(), report))
+
+
+@contextlib.contextmanager
+def assert_decodes_at_most(llm: Llama, tokens: int) -> Iterator[None]:
+    """Count what reaches `llama_decode` in the block: prompts and replies, from any thread."""
+    __tracebackhide__ = True
+    backend = _backend_of(llm)
+    engine = backend.guard.executor.engine
+    before = engine.decoded
+    with _watching(backend, _Witness(keeps_logits=False)) as witness:
+        yield
+    if (decoded := engine.decoded - before) > tokens:
+        headline = f"{decoded:,} tokens were decoded, but at most {tokens:,} should have been."
+        raise AssertionError(_with_reports(headline, witness.reports))
+
+
+@contextlib.contextmanager
+def assert_equals_cold(llm: Llama, *, tolerance: float = 0.01) -> Iterator[None]:
+    """Compare the logits behind each token sampled in the block with a new stock `Llama`'s."""
+    __tracebackhide__ = True
+    with _watching(_backend_of(llm), _Witness(keeps_logits=True)) as witness:
+        yield
+    if not witness.samples:
+        raise AssertionError("No token was sampled in the block, so there is nothing to compare.")
+    with contextlib.closing(_stock_twin(llm)) as cold:
+        for tokens, logits, report in sorted(witness.samples, key=lambda s: s[0].tobytes()):
+            error = float(np.abs(logits - _cold_logits(cold, tokens)).max())
+            if not error <= tolerance:
+                headline = (
+                    f"After {len(tokens):,} tokens the logits differ from cold by {error:.3g}, "
+                    f"and the tolerance is {tolerance:g}."
+                )
+                raise AssertionError(_with_reports(headline, [report] if report else []))
+
+
+def _backend_of(llm: Llama) -> Backend:
+    if not isinstance(llm, Llama) or (backend := llm._prefix_loaded.backend) is None:
+        raise ConfigError("the assertion needs a llamaprefix.Llama with its cache on")
+    return backend
+
+
+@contextlib.contextmanager
+def _watching(backend: Backend, witness: _Witness) -> Iterator[_Witness]:
+    backend.witnesses.append(witness)
+    try:
+        yield witness
+    finally:
+        backend.witnesses.remove(witness)
+
+
+def _with_reports(headline: str, reports: list[Report]) -> str:
+    told = (f"Request {n}: {each}\n  {each.diagnose()}" for n, each in enumerate(reports, 1))
+    return "\n".join([headline, *told])
+
+
+def _stock_twin(llm: Llama) -> StockLlama:
+    settings = StockLlama.__getstate__(llm)  # type: ignore[no-untyped-call]
+    return StockLlama(**settings | {"logits_all": False, "draft_model": None, "verbose": False})
+
+
+def _cold_logits(cold: StockLlama, tokens: Tokens) -> Logits:
+    """Stock goes on from its last tokens only if all of them come first in these."""
+    if not np.array_equal(cold.input_ids[: cold.n_tokens], tokens[: cold.n_tokens]):
+        cold.reset()  # type: ignore[no-untyped-call]
+    if cold.n_tokens < len(tokens):
+        cold.eval(tokens[cold.n_tokens :].tolist())
+    return np.ctypeslib.as_array(api.llama_get_logits_ith(cold.ctx, -1), (cold.n_vocab(),))

@@ -1,0 +1,179 @@
+"""Each kind of lost reuse is named, and what is merely new is not."""
+
+import copy
+import dataclasses
+import logging
+import pickle
+
+import pytest
+
+from llamaprefix import Cause, ClosedError, StateError
+from llamaprefix.insight import causes
+from llamaprefix.testing import KINDS
+from tests.runtime.test_reuse import THINKING, TOKEN_BYTES
+from tests.support import Chat, ask, system, text, user, words
+
+RULES = words(0, 300)
+WITH_TOOLS = (
+    "{% for t in tools or [] %}{{ t | tojson }}\n{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant\n"
+)
+
+
+def clocked(minute, question="Hi"):
+    return [system(f"It is now 10:{minute:02}. {RULES}"), user(question)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_clock_is_named_with_its_message_its_text_and_its_cost(load, kind):
+    llm = load(kind)
+    ask(llm, clocked(41))
+    diagnosis = ask(llm, clocked(52, "Hello")).report.diagnose()
+    assert (diagnosis.cause, diagnosis.message, diagnosis.role) == ("changing_value", 0, "system")
+    assert "10:52" in diagnosis.prompt_text and "10:41" in diagnosis.cached_text
+    assert 300 <= diagnosis.lost_tokens <= 325
+    assert all(part in str(diagnosis) for part in ("message 0", "10:52", "10:41", "Move what"))
+
+
+def test_a_changing_value_at_the_very_start_of_plain_text(load):
+    llm = load()
+    ask(llm, f"41 {RULES}")
+    diagnosis = llm.prefix_cache.lookup(f"52 {RULES}").diagnose()
+    assert (diagnosis.cause, diagnosis.message) == (Cause.CHANGING_VALUE, None)
+
+
+def test_tools_in_another_order(load):
+    llm = load(template=WITH_TOOLS)
+    tools = [
+        {"type": "function", "function": {"name": name, "description": words(seed, 80)}}
+        for seed, name in enumerate(("get_time", "get_weather", "book"))
+    ]
+    ask(llm, [user("Hi")], tools=tools)
+    diagnosis = ask(llm, [user("Hi")], tools=[tools[1], tools[0], tools[2]]).report.diagnose()
+    assert diagnosis.cause is Cause.REORDERED_TOOLS and diagnosis.lost_tokens > 240
+
+
+def test_history_that_the_template_rewrites(load):
+    llm = load(template=THINKING)
+    chat = Chat(llm, 1)
+    reply = chat.turn(max_tokens=100).text
+    chat.messages[-1] = {"role": "assistant", "content": f"{reply[:40]}</think>{reply[40:-1]}"}
+    diagnosis = chat.turn().report.diagnose()
+    assert (diagnosis.cause, diagnosis.message) == (Cause.REWRITTEN_HISTORY, 1)
+    assert diagnosis.role == "assistant" and "<think>" in diagnosis.cached_text
+    assert 55 <= diagnosis.lost_tokens <= 60
+
+
+def test_a_reply_that_is_tokenized_differently(load):
+    llm, merged = load(), 259
+    llm.eval([*text(1, 50), 255, 255, *text(2, 40)])
+    diagnosis = ask(llm, [*text(1, 50), merged, *text(2, 40), *text(3, 20)]).report.diagnose()
+    assert (diagnosis.cause, diagnosis.lost_tokens) == (Cause.RETOKENIZED, 40)
+
+
+def test_trimmed_history_among_other_chats(load):
+    llm = load()
+    chat, other = Chat(llm, 1, RULES), Chat(llm, 2, RULES)
+    for _ in range(4):
+        chat.turn(60)
+        other.turn(60)
+    del chat.messages[1:3]
+    diagnosis = chat.turn().report.diagnose()
+    assert (diagnosis.cause, diagnosis.message) == (Cause.TRIMMED_HISTORY, 1)
+    assert diagnosis.lost_tokens > 3 * 60
+
+
+@pytest.mark.parametrize(
+    ("cache", "budget"),
+    [
+        ({"ram": 400 * TOKEN_BYTES}, "ram"),
+        ({"ram": 0}, "pool_tokens"),
+        ({"ram": 0, "disk": 400 * TOKEN_BYTES}, "disk"),
+    ],
+)
+def test_an_eviction_names_the_budget(load, tmp_path, cache, budget):
+    llm = load(cache=cache | ({"directory": tmp_path} if "disk" in cache else {}), n_ctx=512)
+    for seed in range(6):
+        ask(llm, text(seed, 300))
+        llm.prefix_cache.flush()
+    for report in (llm.prefix_cache.lookup(text(0, 320)), ask(llm, text(0, 320)).report):
+        diagnosis = report.diagnose()
+        assert (diagnosis.cause, diagnosis.budget) == (Cause.EVICTED, budget)
+        assert 290 <= diagnosis.lost_tokens <= 300 and f"Raise {budget}" in str(diagnosis)
+
+
+def test_what_was_forgotten_or_never_stored_was_not_evicted(load):
+    llm = load()
+    ask(llm, text(1, 300))
+    llm.prefix_cache.forget(text(1, 10))
+    ask(llm.with_cache(store=False), text(2, 300))
+    assert [ask(llm, text(s, 320)).report.diagnose().cause for s in (1, 2)] == [Cause.NONE] * 2
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "hybrid"])
+def test_no_checkpoint(load, kind):
+    llm = load(kind)
+    ask(llm, [system(words(0, 150)), user("Hi")])
+    diagnosis = ask(llm, [system(words(0, 150)), user("Good day")]).report.diagnose()
+    assert (diagnosis.cause, diagnosis.message) == (Cause.NO_CHECKPOINT, 1)
+    assert diagnosis.lost_tokens > 150
+
+
+def test_new_conversations_new_turns_and_edits_are_no_fault(load):
+    llm = load()
+    chats = [Chat(llm, seed, rules) for seed, rules in enumerate([RULES, RULES, None, None])]
+    reports = [chat.turn(70).report for _ in range(2) for chat in chats]
+    reports.append(ask(llm, chats[0].messages[:-1]).report)  # regenerated
+    reports.append(ask(llm, [*chats[0].messages[:3], user(words(50, 70))]).report)  # edited
+    other_reply = {"role": "assistant", "content": words(51, 70)}
+    reports.append(ask(llm, [*chats[1].messages[:2], other_reply, user("So?")]).report)
+    assert {(each.diagnose().cause, each.diagnose().lost_tokens) for each in reports} == {
+        ("none", 0)
+    }
+
+
+def test_another_namespace_is_never_quoted_or_counted(load):
+    llm = load(cache={"ram": 0}, n_ctx=512)
+    for minute in (41, 42):
+        ask(llm.with_cache(namespace="a"), clocked(minute))
+    for minute in (41, 52):
+        assert llm.prefix_cache.lookup(clocked(minute)).diagnose().cause is Cause.NONE
+
+
+def test_nothing_is_diagnosed_until_it_is_asked_for(load, monkeypatch):
+    llm, calls = load(), []
+    monkeypatch.setattr(causes, "likeliest", lambda *args: calls.append(args))
+    reports = [ask(llm, f"{minute} {RULES[:200]}").report for minute in range(3)]
+    assert not calls
+    reports[-1].diagnose()
+    assert len(calls) == 1
+
+
+def test_a_report_is_still_plain_data(load):
+    llm = load()
+    ask(llm, clocked(41))
+    report = ask(llm, clocked(52)).report
+    assert set(vars(report)) == set(dataclasses.asdict(report))
+    for other in (pickle.loads(pickle.dumps(report)), copy.deepcopy(report)):
+        assert other == report
+        with pytest.raises(StateError, match="original"):
+            other.diagnose()
+    llm.close()
+    with pytest.raises(ClosedError):
+        report.diagnose()
+
+
+def test_a_costly_miss_that_keeps_coming_back_logs_one_warning_without_text(load, caplog):
+    llm = load()
+    for seed in range(8):
+        llm(text(seed, 400), max_tokens=1)
+    llm.create_chat_completion(clocked(0), max_tokens=1)
+    llm.create_chat_completion(clocked(1), max_tokens=1)
+    assert not caplog.records
+    for minute in range(2, 30):
+        llm.create_chat_completion(clocked(minute), max_tokens=1)
+    (record,) = caplog.records
+    assert (record.name, record.levelno) == ("llamaprefix.misses", logging.WARNING)
+    assert "message 0 ('system')" in record.message and "Move what changes" in record.message
+    assert "10:" not in record.message and RULES[:8] not in record.message

@@ -1,0 +1,58 @@
+import html
+import re
+
+from tests.support import Chat, ask, system, text, words
+
+HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e"
+
+
+def rows(picture):
+    return [re.split(r"\s{2,}", line.replace("█", "")) for line in str(picture).split("\n")[2:]]
+
+
+def test_the_tree_has_sizes_tiers_pins_and_hits(load, tmp_path):
+    llm = load(cache={"directory": tmp_path})
+    llm.prefix_cache.pin(text(0, 100))
+    for seed, length in ((1, 50), (2, 30), (2, 30)):
+        ask(llm, text(0, 100) + text(seed, length), 1)
+    llm.prefix_cache.flush()
+    picture = llm.prefix_cache.picture()
+    assert str(picture).startswith("Conversations: 2. Tokens: 180, of which 130 are in the engine.")
+    assert [row[-5:] for row in rows(picture)] == [
+        ["namespace ''"],
+        ["└─ 0 to 100", "100", "engine, RAM, disk, pinned", "3", "just now"],
+        ["├─ 100 to 130", "30", "engine, RAM, disk", "1", "just now"],
+        ["└─ 100 to 150", "50", "RAM, disk", "0", "2 requests ago"],
+    ]
+    cells = re.findall(r"<td[^>]*>([^<]+)</td>", picture._repr_html_())
+    assert [html.unescape(cell).strip() for cell in cells] == [
+        c for row in rows(picture) for c in row if c
+    ]
+
+
+def test_text_appears_only_on_request_and_stays_text(load):
+    llm = load().with_cache(namespace=HOSTILE)
+    ask(llm, "secret " + HOSTILE)
+    plain, worded = (llm.prefix_cache.picture(text=wanted) for wanted in (False, True))
+    for view in (str, type(plain)._repr_html_):
+        assert "secret" not in view(plain) and "secret" in view(worded)
+        assert not {"\x1b", "\u202e"} & set(view(worded))
+    assert "<script>" not in worded._repr_html_()
+
+
+def test_a_namespace_sees_only_its_own_and_the_instance_all(load):
+    llm = load()
+    for name in ("red", "blue"):
+        ask(llm.with_cache(namespace=name), [system(f"{name} rules")])
+    assert "blue" not in str(llm.with_cache(namespace="red").prefix_cache.picture(text=True))
+    assert all(
+        f"{name} rules" in str(llm.prefix_cache.picture(text=True)) for name in ("red", "blue")
+    )
+    assert str(llm.with_cache().prefix_cache.picture()).startswith("Conversations: 0.")
+
+
+def test_a_large_cache_is_cut_short(load):
+    llm = load()
+    for seed in range(40):
+        Chat(llm, seed, words(0, 30)).turn(5, max_tokens=1)
+    assert rows(llm.prefix_cache.picture())[-1][-1] == "└─ 28 more"
