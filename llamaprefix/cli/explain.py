@@ -11,7 +11,6 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from llamaprefix.cli.options import known_format
 from llamaprefix.cli.output import failing_as, notes, out, printable
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.replay.findings import Findings, Replay
@@ -43,7 +42,7 @@ def explain(
     """Show the reuse that logged requests get, and the causes of the rest by tokens lost."""
     with (
         failing_as("can't explain"),
-        closing(Vocabulary(model, known_format(chat_format))) as words,
+        closing(Vocabulary(model, chat_format)) as words,
     ):
         replay = Replay(words, capacity_tokens, n_ctx)
         requests = read_log(log, transcripts=transcripts)

@@ -9,8 +9,6 @@ from typing import Annotated
 import llama_cpp
 import typer
 
-from llamaprefix.dropin.prompts import plain_chat_formats
-
 ModelPath = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")]
 
 
@@ -22,9 +20,3 @@ class KeyType(Enum):
     @property
     def number(self) -> int:
         return int(getattr(llama_cpp, f"GGML_TYPE_{self.name}"))
-
-
-def known_format(chat_format: str | None) -> str | None:
-    if chat_format not in (None, *(known := plain_chat_formats())):
-        raise ValueError(f"--chat-format must be one of {', '.join(known)}")
-    return chat_format

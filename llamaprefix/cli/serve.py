@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import socket
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from llamaprefix.cli.options import KeyType, ModelPath, known_format
+from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
-from llamaprefix.config import CacheConfig, parse_size
-from llamaprefix.dropin.llama import Llama
+from llamaprefix.config import parse_size
+from llamaprefix.serve.settings import N_CTX, Settings
 
-_LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
-_GRACE_SECONDS = 300  # for running requests, after a signal
+if TYPE_CHECKING:
+    from llamaprefix.serve.service import Service
 
 
 def _option(panel: str, meaning: str | None = None, **settings: Any) -> Any:
@@ -42,12 +41,12 @@ def serve(
     max_queue: Annotated[
         int, _option("Server", "With so many in flight, a request gets 429.", min=1)
     ] = 128,
-    n_ctx: Annotated[int, _option("Model", "The most tokens in one request.", min=1)] = 8192,
+    n_ctx: Annotated[int, _option("Model", "The most tokens in one request.", min=1)] = N_CTX,
     n_threads: Annotated[
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
     ] = None,
     n_batch: Annotated[int, _option("Model", min=1)] = 512,
-    n_gpu_layers: Annotated[int, _option("Model", "-1 is all.", min=-1)] = -1,
+    n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
     flash_attn: Annotated[bool, _option("Model")] = True,
     chat_format: Annotated[str | None, _option("Model", "Default: the model's template.")] = None,
     type_k: Annotated[KeyType, _option("Model", case_sensitive=False)] = KeyType.F16,
@@ -64,60 +63,81 @@ def serve(
     shift: Annotated[bool, _option("Cache")] = False,
     trim: Annotated[bool, _option("Cache", "Drop the oldest messages of a full chat.")] = False,
     deterministic: Annotated[bool, _option("Cache")] = False,
+    replicas: Annotated[int | None, _option("Ray", "Each has its own --ram.", min=1)] = None,
+    ray_address: Annotated[str | None, _option("Ray", "Default: start a local Ray.")] = None,
+    gpus_per_replica: Annotated[float, _option("Ray", min=0)] = 0,
 ) -> None:
     """Serve a model over OpenAI's API."""
     with needing_extra("server"):
         import uvicorn
 
         from llamaprefix.serve.app import make_app
-        from llamaprefix.serve.gate import LOCAL_HOSTS, Rules
-        from llamaprefix.serve.service import LocalService
-
-    with failing_as("can't serve"):
-        rules = Rules(
-            api_keys=tuple(api_key or ()),
-            metrics_key=metrics_key,
-            max_body=parse_size("--max-body", max_body or max(_LEAST_BODY, _TOKEN_BYTES * n_ctx)),
-            max_queue=max_queue,
-            is_local=host in LOCAL_HOSTS,
-        )
-        cores = os.cpu_count() or 1
-        settings: dict[str, Any] = {
-            "n_ctx": n_ctx,
-            "n_threads": n_threads or max(min(cores, 4), cores // 2),
-            "n_threads_batch": n_threads or cores,
-            "n_batch": n_batch,
-            "n_gpu_layers": 0 if deterministic else n_gpu_layers,
-            "flash_attn": flash_attn,
-            "chat_format": known_format(chat_format),
-            "type_k": type_k.number,
-            "type_v": type_v.number,
-            "lora_path": lora_path and str(lora_path),
-            "lora_scale": lora_scale,
-            "verbose": False,
-            "prefix_cache": CacheConfig(
-                pool_tokens=pool_tokens,
-                parallel=parallel,
-                ram=ram,
-                directory=directory,
-                disk=disk,
-                shift=shift,
-                overflow="trim" if trim else "error",
-                deterministic=deterministic,
-            ),
-        }
-        listener = _listen(host, port)
-        llm = Llama(model, **settings)
-        app = make_app(LocalService(llm, len(rules.api_keys)), rules)
+        from llamaprefix.serve.gate import GRACE_SECONDS, LOCAL_HOSTS, Rules
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with closing(llm):
+    with ExitStack() as stack, failing_as("can't serve"):
+        llama = {
+            "n_ctx": n_ctx,
+            "n_threads": n_threads,
+            "n_batch": n_batch,
+            "n_gpu_layers": n_gpu_layers,
+            "flash_attn": flash_attn,
+            "chat_format": chat_format,
+            "type_k": type_k.number,
+            "type_v": type_v.number,
+            "lora_path": lora_path and str(lora_path.absolute()),
+            "lora_scale": lora_scale,
+        }
+        cache = {
+            "pool_tokens": pool_tokens,
+            "parallel": parallel,
+            "ram": ram,
+            "directory": directory and directory.absolute(),
+            "disk": disk,
+            "shift": shift,
+            "overflow": "trim" if trim else "error",
+            "deterministic": deterministic,
+        }
+        keys, neighbours = tuple(api_key or ()), 1 if ray_address else replicas or 1
+        settings = Settings(str(model.absolute()), llama, cache, len(keys), neighbours)
+        rules = Rules(
+            api_keys=keys,
+            metrics_key=metrics_key,
+            max_body=parse_size("--max-body", max_body or settings.max_body),
+            max_queue=max_queue,
+            is_local=host in LOCAL_HOSTS,
+        )
+        listener = stack.enter_context(_listen(host, port))
+        if replicas or ray_address:
+            service = _on_ray(stack, settings, ray_address, replicas or 1, gpus_per_replica)
+        else:
+            service = _in_process(stack, settings)
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}/v1"
         notes.print(f"Serving {printable(model.stem)} at {printable(url)}", soft_wrap=True)
-        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS)
+        app = make_app(service, rules)
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
         uvicorn.Server(config).run([listener])
+
+
+def _in_process(stack: ExitStack, settings: Settings) -> Service:
+    from llamaprefix.serve.service import LocalService
+
+    return LocalService(stack.enter_context(closing(settings.load())), settings.tenants)
+
+
+def _on_ray(
+    stack: ExitStack, settings: Settings, address: str | None, replicas: int, gpus: float
+) -> Service:
+    with needing_extra("ray"):
+        from llamaprefix.serve.ray import cluster
+
+    on_signal = signal.getsignal(signal.SIGTERM)
+    cpus = replicas * (settings.llama["n_threads"] or 1)
+    stack.enter_context(cluster.local_or_joined(address, cpus, replicas * gpus))
+    signal.signal(signal.SIGTERM, on_signal)  # Ray has set its own
+    return stack.enter_context(cluster.deployed(settings, replicas, gpus))
 
 
 def _listen(host: str, port: int) -> socket.socket:

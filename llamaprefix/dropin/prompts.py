@@ -19,7 +19,7 @@ from llamaprefix.dropin.frames import Phase
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.dropin.trimming import Messages, messages_to_drop
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import PromptError
+from llamaprefix.errors import ConfigError, PromptError
 from llamaprefix.runtime.cache import Prompt, Tools
 
 _USER, _OTHER_USER = {"role": "user", "content": "a"}, {"role": "user", "content": "7"}
@@ -153,10 +153,12 @@ def shared_start(render: Render, messages: Messages, continuations: Sequence[Mes
     return reduce(lambda a, b: a[: common_prefix(a, b)], prompts)
 
 
-def plain_chat_formats() -> list[str]:
-    """The names of upstream's handlers that do no more than fill in a template."""
+def require_plain_format(name: str | None) -> None:
+    """It must be one of upstream's handlers that do no more than fill in a template."""
     handlers = LlamaChatCompletionHandlerRegistry._chat_handlers
-    return sorted(name for name, handler in handlers.items() if _only_formats(handler))
+    known = sorted(each for each, handler in handlers.items() if _only_formats(handler))
+    if name not in (None, *known):
+        raise ConfigError(f"--chat-format must be one of {', '.join(known)}")
 
 
 def _only_formats(handler: object) -> bool:

@@ -18,6 +18,7 @@ from llamaprefix.dropin.prompts import (
     Rendered,
     completion_tokens,
     fit_messages,
+    require_plain_format,
     shared_start,
 )
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
@@ -33,6 +34,7 @@ class Vocabulary(StockLlama):
         chat_format: str | None = None,
         namespace: str = "",
     ) -> None:
+        require_plain_format(chat_format)
         with suppress_stdout_stderr(disable=False):  # it warns of a context that is never used
             super().__init__(
                 os.fspath(model_path), vocab_only=True, chat_format=chat_format, verbose=False

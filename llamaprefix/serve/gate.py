@@ -20,6 +20,7 @@ from llamaprefix.serve.service import Tenant
 _OPEN_PATHS = ("/health", "/openapi.json", "/cache")
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 BODY_SECONDS = 20
+GRACE_SECONDS = 300  # for running requests, after a signal to stop
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import threading
+from collections.abc import Hashable
+from typing import Generic, TypeVar
 
 from llamaprefix.runtime.cache import Pin
+from llamaprefix.serve.bodies import Prompted
 from llamaprefix.serve.refusal import Refusal
 
 MOST_PINS = 32  # for each API key
+T = TypeVar("T", bound=Hashable)
 
 
-class PinBoard:
+class PinBoard(Generic[T]):
+    """`T` is what tells clients apart."""
+
     def __init__(self, ram_bytes: int, tenants: int) -> None:
         self._share = ram_bytes // 2 // max(1, tenants)
-        self._pins: dict[str, dict[str, Pin]] = {}
-        self._lock = threading.Lock()
+        self._pins: dict[tuple[T, str], tuple[Pin, Prompted]] = {}
+        self._lock = threading.RLock()
 
-    def keep(self, tenant: str, name: str, pin: Pin, field: str) -> None:
+    def held(self) -> dict[tuple[T, str], Prompted]:
+        """Forgetting a prefix ends its pin."""
         with self._lock:
-            held = {key: p for key, p in self._pins.get(tenant, {}).items() if p._saved_bytes()}
-            pins = held | {name: pin}
-            if len(pins) > MOST_PINS or sum(p._saved_bytes() for p in pins.values()) > self._share:
+            self._pins = {key: each for key, each in self._pins.items() if each[0]._saved_bytes()}
+            return {key: body for key, (_, body) in self._pins.items()}
+
+    def keep(self, tenant: T, body: Prompted, pin: Pin) -> None:
+        with self._lock:
+            key = tenant, _name(body)
+            pins = [pin, *(self._pins[k][0] for k in self.held() if k[0] == tenant and k != key)]
+            if len(pins) > MOST_PINS or sum(each._saved_bytes() for each in pins) > self._share:
                 pin.release()
-                limit = f"{MOST_PINS} prefixes and {self._share:,} bytes"
-                raise Refusal(409, f"a client may pin {limit}; unpin one, or raise --ram", field)
-            if name in held:
-                held[name].release()
-            self._pins[tenant] = pins
+                limit = f"a client may pin {MOST_PINS} prefixes and {self._share:,} bytes"
+                raise Refusal(409, f"{limit}; unpin one, or raise --ram", body.field)
+            self.release(tenant, body)
+            self._pins[key] = pin, body
 
-    def release(self, tenant: str, name: str) -> bool:
+    def release(self, tenant: T, body: Prompted) -> bool:
         with self._lock:
-            if (pin := self._pins.get(tenant, {}).pop(name, None)) is None:
-                return False
-            was_held = pin._saved_bytes() > 0
-            pin.release()
-            return was_held
+            if is_held := (key := (tenant, _name(body))) in self.held():
+                self._pins.pop(key)[0].release()
+            return is_held
+
+
+def _name(body: Prompted) -> str:
+    return hashlib.sha256(json.dumps([body.cache_salt or "", *body.plain()]).encode()).hexdigest()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Literal, Protocol
@@ -61,7 +60,7 @@ class LocalService:
         self.model = Path(llm.model_path).stem
         self._llm = AsyncLlama(llm)
         self._constraints = Constraints(llm)
-        self._pins = PinBoard(parse_size("ram", llm.prefix_cache.config.ram), tenants)
+        self.pins = PinBoard[Tenant](parse_size("ram", llm.prefix_cache.config.ram), tenants)
 
     def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
         namespace = tenant.namespace(body.cache_salt)
@@ -74,7 +73,6 @@ class LocalService:
             cache = llm.with_cache(namespace=tenant.namespace(body.cache_salt)).prefix_cache
             with refusing(body.field):
                 prompt, tools = body.plain()
-                name = json.dumps([body.cache_salt or "", prompt, tools])
                 match action:
                     case "lookup":
                         return _report(cache.lookup(prompt, tools=tools))
@@ -83,10 +81,10 @@ class LocalService:
                     case "forget":
                         return {"removed_tokens": cache.forget(prompt, tools=tools)}
                     case "pin":
-                        self._pins.keep(tenant.id, name, cache.pin(prompt, tools=tools), body.field)
+                        self.pins.keep(tenant, body, cache.pin(prompt, tools=tools))
                         return {"pinned": True}
                     case "unpin":
-                        return {"released": self._pins.release(tenant.id, name)}
+                        return {"released": self.pins.release(tenant, body)}
 
         return await self._llm.run(work)
 

@@ -56,6 +56,23 @@ def test_a_bad_line_is_named(simulate, bad, cause):
     assert result.exit_code == 1 and "line 2" in result.stderr and cause in result.stderr
 
 
+def test_replicas_keep_what_a_plain_balancer_loses(simulate):
+    lines = [
+        line(
+            0,
+            *(100 * user + block for block in range(3 + turn)),
+            timestamp=9000 * (40 * turn + user),
+        )
+        for turn in range(4)
+        for user in range(1, 41)
+    ]
+    result = json.loads(
+        simulate(lines, "--json", "--capacity-tokens", 10**6, "--replicas", 4).stdout
+    )
+    assert result["hit_rate"] > 0.95 * result["one_cache_hit_rate"]
+    assert result["default_router_hit_rate"] < 0.8 * result["hit_rate"] and result["busiest"] < 1.3
+
+
 def chats(turns, users):
     """Users in random order. `turns` says how many a new chat will have."""
     rng = random.Random(0)

@@ -158,8 +158,8 @@ def test_sigterm_finishes_running_requests_and_flushes(tmp_path):
         ([], "in use"),
     ],
 )
-@pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_bad_option_is_one_line(options, cause):
+def test_a_bad_option_is_one_line(options, cause, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = ["--port", str(taken.getsockname()[1])]
         result = CliRunner().invoke(app, ["serve", str(tiny_model()), *port, *options])

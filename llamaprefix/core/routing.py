@@ -1,0 +1,107 @@
+"""Choosing the replica for a request, from hashes of its prefixes and no session id.
+
+A *fingerprint* is the hash of a prefix that ends at a multiple of `STRIDE` tokens. A request goes
+where it costs the least: the tokens that the replica lacks, and the work in its queue.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+R = TypeVar("R", bound=Hashable)
+
+STRIDE = 64
+RUNNING_TOKENS = 128  # what each request in a queue costs a newcomer, beyond its prompt
+_REMEMBERED = 2**16  # fingerprints, in each of the router's own tables
+_REPORTS = 2  # a choice is remembered until so many reports have come since
+_FEW_FORKS = 3  # a prefix that more requests part from is worth having on every replica
+_FADE = 0.99  # of the tokens sent to a replica, for each request to any
+
+
+@dataclass(frozen=True)
+class Route:
+    prints: Sequence[int] = ()
+    length: int = 0
+
+
+@dataclass
+class _Replica:
+    held: frozenset[int] = frozenset()
+    reports: int = 0
+    sent: dict[int, int] = field(default_factory=dict)  # and the reports that had come by then
+    queue: dict[Hashable, tuple[Route, int]] = field(default_factory=dict)  # with tokens missing
+    filled: float = 0.0  # new tokens that it was sent of late
+
+    def depth(self, prints: Sequence[int]) -> int:
+        return bisect.bisect(prints, False, key=lambda p: p not in self.held and p not in self.sent)
+
+    def remember(self, route: Route) -> None:
+        self.sent.update(dict.fromkeys(route.prints, self.reports))
+        _trim(self.sent)
+
+
+class Router(Generic[R]):
+    def __init__(self) -> None:
+        self._replicas: dict[R, _Replica] = {}
+        self._forks: dict[int, int] = {}  # how many new ways have gone on from a fingerprint
+
+    def report(self, replica: R, held: frozenset[int]) -> None:
+        """What the replica really holds. It overrules our older guesses."""
+        known = self._replicas.setdefault(replica, _Replica())
+        known.held, known.reports = held, known.reports + 1
+        known.sent = {p: at for p, at in known.sent.items() if at + _REPORTS > known.reports}
+
+    def rank(self, route: Route, running: Mapping[R, int]) -> list[R]:
+        """The replicas, best first. `running` counts requests that other routers sent, too."""
+        self._replicas = {name: self._replicas.get(name) or _Replica() for name in running}
+        mean = sum(each.filled for each in self._replicas.values()) / len(running) or 1.0
+        missing = self._missing(route)
+
+        def cost(name: R) -> tuple[float, float]:
+            replica = self._replicas[name]
+            price = 1 + min(1.0, replica.filled / mean - 1) / 2  # room is dearer where more went
+            queue = sum(tokens for _, tokens in replica.queue.values())
+            queue += RUNNING_TOKENS * max(running[name], len(replica.queue))
+            return price * missing[replica.depth(route.prints)] + queue, replica.filled
+
+        return sorted(running, key=cost)
+
+    def sent(self, name: R, request: Hashable, route: Route) -> None:
+        replica = self._replicas.setdefault(name, _Replica())
+        if (
+            0
+            < (known := max(r.depth(route.prints) for r in self._replicas.values()))
+            < len(route.prints)
+        ):
+            parting = route.prints[known - 1]
+            self._forks[parting] = self._forks.pop(parting, 0) + 1
+            _trim(self._forks)
+        missing = route.length - STRIDE * replica.depth(route.prints)
+        for each in self._replicas.values():
+            each.filled *= _FADE ** (1 / math.sqrt(len(self._replicas)))
+        replica.filled += missing
+        replica.queue[request] = route, missing
+        replica.remember(route)
+
+    def ended(self, name: R, request: Hashable) -> None:
+        if (replica := self._replicas.get(name)) and request in replica.queue:
+            replica.remember(replica.queue.pop(request)[0])
+
+    def _missing(self, route: Route) -> list[float]:
+        """For each depth that a replica may have, what the rest costs. A much shared prefix costs
+        little, or one system prompt would draw every chat to the replica that saw it first."""
+        forks = itertools.accumulate((self._forks.get(p, 0) for p in reversed(route.prints)), max)
+        weights = (STRIDE * (_FEW_FORKS / max(_FEW_FORKS, count)) ** 2 for count in forks)
+        tail = float(route.length - STRIDE * len(route.prints))
+        return list(itertools.accumulate(weights, initial=tail))[::-1]
+
+
+def _trim(table: dict[int, int]) -> None:
+    if len(table) > _REMEMBERED:
+        for key in list(itertools.islice(table, len(table) - _REMEMBERED // 2)):
+            del table[key]

@@ -1,0 +1,68 @@
+"""Starting or joining a Ray, for `llamaprefix serve --replicas`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from unittest import mock
+
+import ray
+from ray import serve
+from ray._private import ray_constants
+from ray._private.node import Node
+
+from llamaprefix.errors import ConfigError
+from llamaprefix.serve.ray.application import OUR_ROUTER, bind_replicas
+from llamaprefix.serve.ray.service import RayService
+from llamaprefix.serve.settings import Settings
+
+
+@contextlib.contextmanager
+def local_or_joined(address: str | None, cpus: int, gpus: float = 0) -> Iterator[None]:
+    """To the cluster at `address`, or to a new one that keeps to this machine."""
+    if address is None:
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # listen on loopback only
+        # With its dashboard and usage reports off, Ray still starts the dashboard's process, which
+        # asks the clouds' metadata addresses where it is. It has no setting for that.
+        with (
+            mock.patch.object(Node, "start_api_server"),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
+            ray.init(
+                "local",
+                num_cpus=max(cpus, os.cpu_count() or 1),
+                object_store_memory=256 * 1024**2,
+                include_dashboard=False,
+                logging_level=logging.WARNING,
+            )
+    else:
+        ray.init(address, logging_level=logging.WARNING)
+    try:
+        if address is None and gpus > (found := ray.cluster_resources().get("GPU", 0)):
+            raise ConfigError(f"the replicas need {gpus:g} GPUs, but Ray finds {found:g}")
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def deployed(
+    settings: Settings, count: int, gpus: float = 0, router: str = OUR_ROUTER
+) -> Iterator[RayService]:
+    """The replicas last as long as the block, and flush to disk as they go."""
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "WARNING"})
+    name = f"llamaprefix-{uuid.uuid4().hex[:8]}"
+    try:
+        try:
+            replicas = bind_replicas(settings, count, gpus, router=router)
+            handle = serve.run(replicas, name=name, route_prefix=None)
+        except RuntimeError as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise ConfigError(f"the replicas did not start: {cause}") from error
+        yield RayService(handle, settings)
+    finally:
+        serve.delete(name)

@@ -1,0 +1,79 @@
+"""One model in a Ray actor. A refusal travels as a value, since Ray would log it as a crash."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from array import array
+from collections.abc import AsyncIterator
+from typing import Any
+
+from ray import serve
+
+from llamaprefix.insight.picture import Picture
+from llamaprefix.report import Stats
+from llamaprefix.runtime.fingerprints import digest
+from llamaprefix.serve.bodies import Generation, Prompted
+from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.service import Action, LocalService, Tenant
+from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.tool_calls import Json
+
+
+class Replica:
+    """`routing` is for the router alone."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._llm = settings.load()
+        self._service = LocalService(self._llm, settings.tenants)
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._report: dict[str, Any] = {"serial": 0, "held": b""}
+        self._is_changed = False
+
+    async def generate(
+        self, tenant: Tenant, body: Generation, **routing: object
+    ) -> AsyncIterator[Json | Refusal]:
+        try:
+            async with contextlib.aclosing(self._service.generate(tenant, body)) as replies:
+                async for reply in replies:
+                    self._is_changed = True
+                    yield reply
+        except Refusal as refusal:
+            yield refusal
+        finally:
+            self._is_changed = True
+
+    async def act(
+        self, action: Action, tenant: Tenant, body: Prompted, **routing: object
+    ) -> Json | Refusal:
+        try:
+            return await self._service.act(action, tenant, body)
+        except Refusal as refusal:
+            return refusal
+        finally:
+            self._is_changed |= action != "lookup"
+
+    async def pins(self) -> dict[tuple[Tenant, str], Prompted]:
+        return await asyncio.to_thread(self._service.pins.held)
+
+    async def stats(self) -> tuple[str, Stats]:
+        return self._name, (await self._service.stats())["0"]
+
+    async def picture(self, tenant: Tenant, text: bool) -> tuple[str, Picture]:
+        return self._name, (await self._service.pictures(tenant, text=text))["0"]
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        """Ray passes a report on only if it differs from the last."""
+        if self._is_changed:
+            self._is_changed = False
+            held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.guard)
+            self._report = {
+                "serial": self._report["serial"] + 1,
+                "held": array("Q", held).tobytes(),
+            }
+        return self._report
+
+    def __del__(self) -> None:
+        """Ray calls it once the running requests have ended. Closing flushes to disk."""
+        if hasattr(self, "_llm"):
+            self._llm.close()

@@ -1,0 +1,50 @@
+"""How a served model is loaded."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from llamaprefix.config import as_config
+from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.prompts import require_plain_format
+
+N_CTX = 8192
+_LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str
+    llama: dict[str, Any] = field(default_factory=dict)  # arguments of `Llama`
+    cache: dict[str, Any] = field(default_factory=dict)  # fields of `CacheConfig`
+    tenants: int = 0
+    neighbours: int = 1  # replicas that share the host's cores
+
+    def __post_init__(self) -> None:
+        as_config(self.cache)
+        require_plain_format(self.llama.get("chat_format"))
+
+    @property
+    def n_ctx(self) -> int:
+        return int(self.llama.get("n_ctx", N_CTX))
+
+    @property
+    def max_body(self) -> int:
+        return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx)
+
+    def load(self) -> Llama:
+        """docs/server.md gives the reason for each default."""
+        cores = max(1, (os.cpu_count() or 1) // self.neighbours)
+        threads = self.llama.get("n_threads")
+        defaults: dict[str, Any] = {
+            "n_ctx": N_CTX,
+            "n_threads": max(min(cores, 4), cores // 2),
+            "n_threads_batch": threads or cores,
+            "n_gpu_layers": 0 if self.cache.get("deterministic") else -1,
+            "flash_attn": True,
+            "verbose": False,
+        }
+        given = {name: value for name, value in self.llama.items() if value is not None}
+        return Llama(self.model, prefix_cache=self.cache, **defaults | given)
