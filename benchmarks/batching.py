@@ -36,10 +36,12 @@ def _waves(requests: Iterator[Request], size: int) -> list[list[Request]]:
 
 def throughput(setup: Setup) -> Iterator[bool]:
     script, rows, targets = Script(setup.model), [], []
-    cases = [(OURS, True, 200), (OURS, False, 200), (OURS, False, 10), (STOCK, False, 10)]
+    cases = [(OURS, True, 200), (OURS, False, 200), (OURS, False, 0), (STOCK, False, 0)]
     for name, flash, opening in cases:
         own = replace(setup, flash=flash, slots=2)
-        waves = _waves(interleaved(script, 0, opening, 4, _USERS, length=48), _USERS)
+        chats = interleaved(script, 0, opening, 4, _USERS, length=48)
+        questions = (script.turn([], n, timed=n >= _USERS, length=48) for n in range(4 * _USERS))
+        waves = _waves(chats if opening else questions, _USERS)
         at_once, in_turn = race(
             {"at once": partial(Apart, name, own), "in turn": partial(InTurn, name, own)}, waves
         ).values()

@@ -13,6 +13,7 @@ from ray.serve.handle import DeploymentHandle
 from llamaprefix.config import parse_size
 from llamaprefix.serve.app import make_app
 from llamaprefix.serve.gate import GRACE_SECONDS, Rules
+from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
 from llamaprefix.serve.settings import Settings
@@ -92,6 +93,7 @@ def bind_replicas(
 
 class Routes:
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings, rules: Rules) -> None:
+        listen_like_the_node()
         self._app = make_app(RayService(replicas, settings), rules)
 
     def __serve_build_asgi_app__(self) -> object:

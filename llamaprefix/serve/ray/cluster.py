@@ -7,15 +7,13 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator
-from unittest import mock
 
 import ray
 from ray import serve
-from ray._private import ray_constants
-from ray._private.node import Node
 
 from llamaprefix.errors import ConfigError
 from llamaprefix.serve.ray.application import OUR_ROUTER, bind_replicas
+from llamaprefix.serve.ray.loopback import starting_alone
 from llamaprefix.serve.ray.service import RayService
 from llamaprefix.serve.settings import Settings
 
@@ -24,14 +22,7 @@ from llamaprefix.serve.settings import Settings
 def local_or_joined(address: str | None, cpus: int, gpus: float = 0) -> Iterator[None]:
     """To the cluster at `address`, or to a new one that keeps to this machine."""
     if address is None:
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"  # listen on loopback only
-        # With its dashboard and usage reports off, Ray still starts the dashboard's process, which
-        # asks the clouds' metadata addresses where it is. It has no setting for that.
-        with (
-            mock.patch.object(Node, "start_api_server"),
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        ):
+        with starting_alone():
             ray.init(
                 "local",
                 num_cpus=max(cpus, os.cpu_count() or 1),

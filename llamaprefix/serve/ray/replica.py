@@ -14,6 +14,7 @@ from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
 from llamaprefix.runtime.fingerprints import digest
 from llamaprefix.serve.bodies import Generation, Prompted
+from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Action, LocalService, Tenant
 from llamaprefix.serve.settings import Settings
@@ -24,6 +25,7 @@ class Replica:
     """`routing` is for the router alone."""
 
     def __init__(self, settings: Settings) -> None:
+        listen_like_the_node()
         self._llm = settings.load()
         self._service = LocalService(self._llm, settings.tenants)
         self._name = serve.get_replica_context().replica_id.unique_id
