@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import batching, chart, counts, disk, eviction, overhead, peers, quality
+from benchmarks import batching, chart, counts, disk, eviction, explaining, overhead, peers, quality, replicas
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, SLOT_FILES, Setup
 from llamaprefix.testing import smollm2
 
@@ -23,6 +23,7 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "planning": lambda _: overhead.planning(),
     "tokenizing": overhead.tokenizing,
     "traffic": lambda _: eviction.on_other_traffic(),
+    "replicas": lambda _: replicas.routers(),
     "disk": disk.cost_of_writing,
     "index": lambda _: disk.growth_of_the_index(),
     "kinds": lambda _: counts.every_kind(),
@@ -30,8 +31,9 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "shift": lambda setup: quality.cost_of_shift(setup.model),
     "deterministic": quality.cost_of_determinism,
 }
-_OF_TRACE: dict[str, Callable[[Path], Iterable[bool]]] = {"eviction": eviction.on_a_trace}
-_NAMES = f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE])}"
+_OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {"eviction": eviction.on_a_trace, "fleets": replicas.fleets}
+_OF_LOG = {"explain": explaining.against_a_real_run}
+_NAMES = f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE, *_OF_LOG])}"
 
 
 def _file(meaning: str) -> Any:
@@ -51,7 +53,7 @@ def main(
 ) -> None:
     """Print the results as Markdown. The exit status is 1 if a target was missed."""
     catalogue = peers.catalogue(agent_log)
-    known = [*catalogue, *_PARTS, *(_OF_TRACE if trace else ())]
+    known = [*catalogue, *_PARTS, *(_OF_TRACE if trace else ()), *(_OF_LOG if agent_log else ())]
     names = [name for part in parts or known for name in (catalogue if part == "peers" else [part])]
     for name in names:
         if name not in known:
@@ -74,7 +76,9 @@ def main(
             if picture is not None:
                 chart.draw(records, picture)
         elif trace and name in _OF_TRACE:
-            met += _OF_TRACE[name](trace)
+            met += _OF_TRACE[name](trace) or ()
+        elif agent_log and name in _OF_LOG:
+            met += _OF_LOG[name](agent_log)
         else:
             met += _PARTS[name](setup) or ()
     raise typer.Exit(0 if all(met) else 1)

@@ -17,6 +17,9 @@ R = TypeVar("R", bound=Hashable)
 
 STRIDE = 64
 RUNNING_TOKENS = 128  # what each request in a queue costs a newcomer, beyond its prompt
+# Only this share of a queued prompt counts: it is read in chunks beside the newcomer, while
+# decoding a prefix again elsewhere delays others too, and takes room from their chats.
+_PROMPT_SHARE = 0.125
 _REMEMBERED = 2**16  # fingerprints, in each of the router's own tables
 _REPORTS = 2  # a choice is remembered until so many reports have come since
 _FEW_FORKS = 3  # a prefix that more requests part from is worth having on every replica
@@ -65,7 +68,7 @@ class Router(Generic[R]):
         def cost(name: R) -> tuple[float, float]:
             replica = self._replicas[name]
             price = 1 + min(1.0, replica.filled / mean - 1) / 2  # room is dearer where more went
-            queue = sum(tokens for _, tokens in replica.queue.values())
+            queue = _PROMPT_SHARE * sum(tokens for _, tokens in replica.queue.values())
             queue += RUNNING_TOKENS * max(running[name], len(replica.queue))
             return price * missing[replica.depth(route.prints)] + queue, replica.filled
 

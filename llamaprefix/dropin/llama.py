@@ -16,13 +16,14 @@ from llama_cpp.llama_cpp import llama_vocab_is_eog
 
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.dropin import states
-from llamaprefix.dropin.attributes import Loaded, RequestAttributes
+from llamaprefix.dropin.attributes import Loaded
 from llamaprefix.dropin.context import NeedsContext, RequestSampler
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import Loader
 from llamaprefix.dropin.prompts import Rendered, Renderer
 from llamaprefix.dropin.request import Bequest, Request
 from llamaprefix.dropin.tokenizer import LONG_BYTES, CheckedTokenizer
+from llamaprefix.dropin.views import Views
 from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens, check_bias
@@ -34,7 +35,6 @@ from llamaprefix.runtime.options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_INHERIT: Any = object()
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
 _STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
@@ -56,7 +56,7 @@ def _replaces(stock: F) -> Callable[[Callable[..., Any]], F]:
     return decorate
 
 
-class Llama(RequestAttributes):
+class Llama(Views):
     """A `llama_cpp.Llama` that keeps every conversation warm, and that threads may share.
 
     It takes stock's arguments, and `prefix_cache`: a `CacheConfig`, a dict of its fields, or
@@ -64,7 +64,6 @@ class Llama(RequestAttributes):
     """
 
     _prefix_default_config: CacheConfig | None = CacheConfig()
-    _prefix_owner: Llama | None = None  # the instance that this one is a `with_cache` of
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, prefix_cache: ConfigLike = None, **kwargs: Any
@@ -102,46 +101,6 @@ class Llama(RequestAttributes):
             return None
         options = self._prefix_frames.latest.options
         return PrefixCache(backend.scheduler, backend.config, options, Renderer(self))
-
-    def with_cache(
-        self,
-        *,
-        namespace: str = _INHERIT,
-        reuse: bool = _INHERIT,
-        store: bool = _INHERIT,
-        on_report: Callable[[Report], object] | None = _INHERIT,
-        on_progress: Callable[[int, int], object] | None = _INHERIT,
-    ) -> Self:
-        """A cheap `Llama` on the same model and cache. What is left out is inherited."""
-        given: dict[str, Any] = {
-            "namespace": namespace,
-            "reuse": reuse,
-            "store": store,
-            "on_report": on_report,
-            "on_progress": on_progress,
-        }
-        changes = {name: value for name, value in given.items() if value is not _INHERIT}
-        return self._derive(is_root=False, **changes)
-
-    def _derive(self, **changes: Any) -> Self:
-        latest, backend = self._prefix_frames.latest, self._prefix_loaded.backend
-        options = replace(latest.options, **changes)
-        if backend is None and (options.namespace or not (options.reuse and options.store)):
-            raise ConfigError(
-                "this Llama runs as stock, so it can't keep namespace, reuse or store"
-            )
-        with self._prefix_loaded.lifetime:
-            other = object.__new__(type(self))
-            # A method that was patched on the instance is bound to it, and so to its namespace.
-            plain = {
-                k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))
-            }
-            vars(other).update(plain, _prefix_owner=self._prefix_owner or self)
-            if backend is not None:
-                request = backend.new_request(options, latest, inherit=False)
-                other._prefix_frames = Frames(self._prefix_loaded.lifetime, request)
-                other._prefix_frames.backend = backend
-        return other
 
     def _latest_usage(self) -> dict[str, Any]:
         """What stock would report for the completion that just ended, had it not been a stream."""
@@ -314,38 +273,6 @@ class Llama(RequestAttributes):
     @_replaces(StockLlama.tokenizer)
     def tokenizer(self) -> CheckedTokenizer:
         return CheckedTokenizer(self, self._prefix_loaded.lifetime)
-
-    def close(self) -> None:
-        """Free the model, once running calls have stopped. On a `with_cache`, free nothing."""
-        if not hasattr(self, "_stack"):  # the constructor refused its arguments
-            return
-        backend = self._prefix_loaded.backend
-        if self._prefix_owner is None:
-            free = functools.partial(self._prefix_loaded.lifetime.close, self._stack.close)
-            if backend is None:
-                free()
-            else:
-                backend.close(then=free)
-        elif backend is not None and not self._prefix_frames.latest.running:
-            self._prefix_frames.end(self._prefix_frames.latest)
-
-    def __getstate__(self) -> dict[str, Any]:
-        options = self._prefix_frames.latest.options
-        return {
-            **super().__getstate__(),  # type: ignore[no-untyped-call]
-            "prefix_cache": self._prefix_config or False,
-            "with_cache": {
-                name: getattr(options, name) for name in ("namespace", "reuse", "store")
-            },
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        options = Options(**state.pop("with_cache"))
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (backend := self._prefix_loaded.backend) is not None:
-            self._prefix_frames.latest = backend.new_request(
-                options, self._prefix_frames.latest, inherit=True
-            )
 
 
 def _with_cached_tokens(reply: Any, request: Request) -> Any:

@@ -41,7 +41,7 @@ def test_a_request_gives_way_only_to_a_queue_that_costs_more_than_decoding():
     again = route((1, 1000), (2, 20))
     assert router.rank(again, IDLE | {home: 2})[0] == home
     assert router.rank(again, IDLE | {home: 12})[0] != home
-    router.sent(home, "long", route((3, 5000)))
+    router.sent(home, "long", route((3, 20_000)))
     assert router.rank(again, IDLE)[0] != home
     router.ended(home, "long")
     assert router.rank(again, IDLE)[0] == home

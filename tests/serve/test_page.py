@@ -1,5 +1,6 @@
 """The live page, in a real browser."""
 
+import os
 import shutil
 
 import pytest
@@ -13,6 +14,8 @@ HOSTILE = "<img src=x onerror='document.title=1'><script>document.title=1</scrip
 @pytest.fixture
 def page():
     playwright = optional("playwright.sync_api")
+    if not (shutil.which("chromium") or os.environ.get("LLAMAPREFIX_ALL")):
+        pytest.skip("this test needs chromium on PATH")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"))
         yield browser.new_page()
