@@ -8,7 +8,18 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks import batching, chart, counts, disk, eviction, explaining, overhead, peers, quality, replicas
+from benchmarks import (
+    batching,
+    chart,
+    counts,
+    disk,
+    eviction,
+    explaining,
+    overhead,
+    peers,
+    quality,
+    replicas,
+)
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, SLOT_FILES, Setup
 from llamaprefix.testing import smollm2
 
@@ -31,9 +42,14 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "shift": lambda setup: quality.cost_of_shift(setup.model),
     "deterministic": quality.cost_of_determinism,
 }
-_OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {"eviction": eviction.on_a_trace, "fleets": replicas.fleets}
+_OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {
+    "eviction": eviction.on_a_trace,
+    "fleets": replicas.fleets,
+}
 _OF_LOG = {"explain": explaining.against_a_real_run}
-_NAMES = f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE, *_OF_LOG])}"
+_NAMES = (
+    f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE, *_OF_LOG])}"
+)
 
 
 def _file(meaning: str) -> Any:

@@ -58,5 +58,7 @@ def _with_clock(numbered: tuple[int, Logged]) -> Logged:
 
 
 def _name(findings: Findings) -> str:
-    names = (f"{f.example.cause} ({f.example.role}), {f.lost_tokens:,} tokens" for f in findings.ranked())
+    names = (
+        f"{f.example.cause} ({f.example.role}), {f.lost_tokens:,} tokens" for f in findings.ranked()
+    )
     return next(names, "none")

@@ -17,7 +17,16 @@ def test_all_lists_exactly_the_public_names():
 def test_importing_loads_nothing_that_only_the_tools_need():
     program = "import sys, llamaprefix; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"fastapi", "gguf", "ijson", "ray", "huggingface_hub", "rich", "safetensors", "typer"} & set(loaded)
+    assert not {
+        "fastapi",
+        "gguf",
+        "ijson",
+        "ray",
+        "huggingface_hub",
+        "rich",
+        "safetensors",
+        "typer",
+    } & set(loaded)
 
 
 @pytest.mark.parametrize(

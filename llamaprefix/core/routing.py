@@ -51,6 +51,7 @@ class _Replica:
 class Router(Generic[R]):
     def __init__(self) -> None:
         self._replicas: dict[R, _Replica] = {}
+        self._ended: dict[Hashable, int] = {}  # Ray may tell of an end before the sending
         self._forks: dict[int, int] = {}  # how many new ways have gone on from a fingerprint
 
     def report(self, replica: R, held: frozenset[int]) -> None:
@@ -88,12 +89,16 @@ class Router(Generic[R]):
         for each in self._replicas.values():
             each.filled *= _FADE ** (1 / math.sqrt(len(self._replicas)))
         replica.filled += missing
-        replica.queue[request] = route, missing
+        if not self._ended.pop(request, 0):
+            replica.queue[request] = route, missing
         replica.remember(route)
 
     def ended(self, name: R, request: Hashable) -> None:
         if (replica := self._replicas.get(name)) and request in replica.queue:
             replica.remember(replica.queue.pop(request)[0])
+        else:
+            self._ended[request] = 1
+            _trim(self._ended)
 
     def _missing(self, route: Route) -> list[float]:
         """For each depth that a replica may have, what the rest costs. A much shared prefix costs
@@ -104,7 +109,7 @@ class Router(Generic[R]):
         return list(itertools.accumulate(weights, initial=tail))[::-1]
 
 
-def _trim(table: dict[int, int]) -> None:
+def _trim(table: dict[R, int]) -> None:
     if len(table) > _REMEMBERED:
         for key in list(itertools.islice(table, len(table) - _REMEMBERED // 2)):
             del table[key]

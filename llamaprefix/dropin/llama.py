@@ -7,8 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
-from typing import Any, Self, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
@@ -27,9 +26,8 @@ from llamaprefix.dropin.views import Views
 from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens, check_bias
-from llamaprefix.errors import ConfigError, EmptyPromptError, PromptError
+from llamaprefix.errors import EmptyPromptError, PromptError
 from llamaprefix.insight.places import Chat
-from llamaprefix.report import Report
 from llamaprefix.runtime.cache import PrefixCache
 from llamaprefix.runtime.options import Options
 

@@ -70,7 +70,10 @@ class CheckedTokenizer(LlamaTokenizer):
         return text[1:] if text[:1] == b" " and tokens[0] == self._bos else text
 
     def text(self, tokens: Tokens) -> str:
-        return self.detokenize(tokens.tolist(), special=True).decode(errors="replace")
+        return self.octets(tokens).decode(errors="replace")
+
+    def octets(self, tokens: Tokens) -> bytes:
+        return self.detokenize(tokens.tolist(), special=True)
 
     def ends_a_turn(self, tokens: Tokens) -> bool:
         with self._lifetime:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -22,6 +23,7 @@ _LOOK_BACK = 256  # characters
 
 class Reader(Protocol):
     def text(self, tokens: Tokens) -> str: ...
+    def octets(self, tokens: Tokens) -> bytes: ...
     def ends_a_turn(self, tokens: Tokens) -> bool:
         """Whether any of the tokens does."""
 
@@ -55,11 +57,15 @@ def diagnose(report: Report, evidence: Evidence, chat: Chat) -> Diagnosis:
 
 def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) -> Diagnosis:
     reader, ours = evidence.reader, evidence.prompt[matched:]
-    shared, common = reader.text(evidence.prompt[:matched]), overlap(ours, theirs)
-    our_text, their_text = reader.text(ours), reader.text(theirs)
+    common, decoder = overlap(ours, theirs), codecs.getincrementaldecoder("utf-8")("replace")
+    shared = decoder.decode(reader.octets(evidence.prompt[:matched]))
+    begun, _ = decoder.getstate()  # they may part in the middle of a character
+    our_text, their_text = (
+        (begun + reader.octets(t)).decode(errors="replace") for t in (ours, theirs)
+    )
     index = places.message_at(chat, shared + our_text, len(shared))
-    message = {} if index is None else chat.messages[index]
-    is_reply = message.get("role") == "assistant"
+    message = None if index is None else chat.messages[index]
+    is_reply = places.field_of(message, "role") == "assistant"
     is_repeat = common.tokens >= max(_LEAST_REPEAT, common.ours)
     before, lost = shared[-_LOOK_BACK:], common.tokens
 
@@ -90,10 +96,8 @@ def _is_same_text(reader: Reader, ours: Tokens, theirs: Tokens) -> bool:
     """A prompt that merely stops or goes on in the middle of a token is not."""
     if min(len(ours), len(theirs)) < 2:
         return False
-    short, long = sorted(
-        (reader.text(ours[:_SAME_TEXT]), reader.text(theirs[:_SAME_TEXT])), key=len
-    )
-    return long.startswith(short.rstrip("\ufffd") or short)
+    short, long = sorted((reader.octets(each[:_SAME_TEXT]) for each in (ours, theirs)), key=len)
+    return long.startswith(short)
 
 
 def _is_cut(
@@ -111,4 +115,6 @@ def _is_cut(
 def _located(diagnosis: Diagnosis, chat: Chat, index: int | None) -> Diagnosis:
     if index is None:
         return diagnosis
-    return replace(diagnosis, message=index, role=str(chat.messages[index].get("role")))
+    return replace(
+        diagnosis, message=index, role=str(places.field_of(chat.messages[index], "role"))
+    )

@@ -12,13 +12,18 @@ _PROBE = 32  # characters
 
 @dataclass(frozen=True)
 class Chat:
-    messages: Sequence[Mapping[str, Any]] = ()
+    messages: Sequence[object] = ()
     tools: Any = None
     dropped: tuple[int, ...] = ()  # the indices of messages that were trimmed off
 
 
-def content_of(message: Mapping[str, Any]) -> str:
-    content = message.get("content")
+def field_of(message: object, name: str) -> object:
+    """Templates also take objects, such as those of OpenAI's client."""
+    return message.get(name) if isinstance(message, Mapping) else getattr(message, name, None)
+
+
+def content_of(message: object) -> str:
+    content = field_of(message, "content")
     if isinstance(content, list):
         content = "\n".join(str(p.get("text", "")) for p in content if isinstance(p, Mapping))
     return content.strip() if isinstance(content, str) else ""
@@ -48,7 +53,7 @@ def _find(content: str, text: str, position: int) -> tuple[int, int] | None:
     return None
 
 
-def was_written(message: Mapping[str, Any], text: str) -> bool:
+def was_written(message: object, text: str) -> bool:
     """Whether the model wrote this reply in `text`, and not another."""
     return content_of(message)[-_PROBE:] in text
 

@@ -7,7 +7,6 @@ import logging
 from collections import Counter
 
 from llamaprefix.diagnosis import Cause
-from llamaprefix.errors import ClosedError
 from llamaprefix.report import Report
 
 log = logging.getLogger("llamaprefix.misses")
@@ -29,7 +28,7 @@ class Watch:
         if self._resting > 0:
             self._resting -= 1
             return
-        with contextlib.suppress(ClosedError):
+        with contextlib.suppress(Exception):  # advice is never worth failing a request for
             diagnosis = report.diagnose()
             if diagnosis.lost_tokens < COSTLY_TOKENS or self._seen[diagnosis.cause] >= TIMES:
                 self._resting, self._rest = self._rest // 4, min(self._rest + 1, 4 * _LONGEST_REST)

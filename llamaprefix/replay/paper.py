@@ -34,6 +34,9 @@ class _Wordless:
     def text(self, tokens: Tokens) -> str:
         return ""
 
+    def octets(self, tokens: Tokens) -> bytes:
+        return b""
+
     def ends_a_turn(self, tokens: Tokens) -> bool:
         return False
 

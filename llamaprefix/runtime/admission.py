@@ -6,6 +6,8 @@ import time
 from collections import Counter
 from dataclasses import replace
 
+from cachetools import LRUCache
+
 from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import ALONE, Company, Demand, Plan
 from llamaprefix.core.planner import Planner, sparse_checkpoints
@@ -38,16 +40,21 @@ class Admitter:
         self._guard = guard
         self._n_ctx = n_ctx
         self.reader = reader
-        self._forgot_at = self._lost_at = self._removals = 0
+        self._forgot_at: LRUCache[str | None, int] = LRUCache(1024)  # by namespace; None is all
+        self._lost_at = self._removals = 0
 
     def preview(self, executor: Executor, namespace: str, job: Job) -> None:
         """Give `job` the report that it would get now."""
         _, job.report = self.plan(executor, Cursor(namespace), job)
-        self._note_eviction(executor, job, executor.ram.policy.peek(namespace, job.tokens))
+        self._note_eviction(
+            executor, namespace, job, executor.ram.policy.peek(namespace, job.tokens)
+        )
 
-    def note_forgetting(self) -> None:
-        """What is missing after this was not evicted."""
-        self._forgot_at = self._guard.executor.ram.policy.now
+    def note_forgetting(self, namespace: str | None) -> None:
+        """What is missing after this was not evicted, and must not be quoted."""
+        with self._guard.lock:
+            self._forgot_at[namespace] = self._guard.executor.ram.policy.now
+            self._guard.forgettings += 1
 
     def park(self, executor: Executor, cursor: Cursor) -> None:
         self._guard.notice_tampering()
@@ -104,7 +111,7 @@ class Admitter:
         started = time.perf_counter()
         if report is not None:
             cursor.visit = executor.ram.policy.visit(cursor.namespace, job.tokens, cursor.store)
-            self._note_eviction(executor, job, cursor.visit)
+            self._note_eviction(executor, cursor.namespace, job, cursor.visit)
             cursor.prompt_length = len(job.tokens)
         was_parked = cursor.resident() is None
         branch = executor.apply(plan, cursor)
@@ -128,10 +135,11 @@ class Admitter:
                 self.totals["decoded_tokens"] += report.decoded_tokens
         return True
 
-    def _note_eviction(self, executor: Executor, job: Job, visit: Visit) -> None:
+    def _note_eviction(self, executor: Executor, namespace: str, job: Job, visit: Visit) -> None:
         if executor.tree.removals != self._removals:
             self._removals, self._lost_at = executor.tree.removals, executor.ram.policy.now
-        if job.evidence is not None and self._forgot_at < visit.seen_at <= self._lost_at:
+        forgot_at = max(self._forgot_at.get(each, 0) for each in (namespace, None))
+        if job.evidence is not None and forgot_at < visit.seen_at <= self._lost_at:
             job.evidence = replace(job.evidence, once_held=visit.seen)
 
     def _place_checkpoints(

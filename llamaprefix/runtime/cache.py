@@ -117,13 +117,13 @@ class PrefixCache:
     def forget(self, prompt: Prompt, *, tools: Tools = None) -> int:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
         prefix = _not_empty(self._prompts.prefix(prompt, tools))
-        self._note_forgetting()
+        self._note_forgetting(self._namespace)
         return forget(self._guard, self._namespace, prefix)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         self._scheduler.epoch += 1
-        self._note_forgetting()
+        self._note_forgetting(None if self._options.is_root else self._namespace)
         if self._options.is_root:
             forget_all(self._guard)
         else:
@@ -188,9 +188,9 @@ class PrefixCache:
         read = self._scheduler.admitter.reader.text if text else None
         return self._inspect(lambda ex: draw(ex, self._guard.pins.tips(), name_of, read))
 
-    def _note_forgetting(self) -> None:
+    def _note_forgetting(self, namespace: str | None) -> None:
         self._prompts.forget()
-        self._scheduler.admitter.note_forgetting()
+        self._scheduler.admitter.note_forgetting(namespace)
 
     def _inspect(self, work: Callable[[Executor], T]) -> T:
         return self._guard.run(work, reclaim=False)

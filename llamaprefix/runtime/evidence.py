@@ -23,7 +23,7 @@ class OtherPaths:
 
     def __init__(self, guard: Guard, namespace: str, match: Match) -> None:
         self._guard = weakref.ref(guard)
-        self._length = match.length
+        self._length, self._forgettings = match.length, guard.forgettings
         last = match.spans[-1] if match.spans else guard.executor.tree.roots.get(namespace)
         self._tops: list[Span] = []
         if last is not None:
@@ -40,9 +40,11 @@ class OtherPaths:
         if not self.latest:
             return []
         with guard.lock:
-            leaves = list(itertools.islice(self._leaves(), _MOST_PATHS))
+            leaves = filter(guard.is_current, itertools.islice(self._leaves(), _MOST_PATHS))
             paths = [leaf.path_tokens()[self._length :] for leaf in leaves]
-        return [np.concatenate(self.latest), *filter(len, paths)]
+        if guard.forgettings == self._forgettings:
+            paths.insert(0, np.concatenate(self.latest))
+        return list(filter(len, paths))
 
     def _leaves(self) -> Iterator[Span]:
         stack = [top for top in reversed(self._tops) if not top.removed]

@@ -46,6 +46,7 @@ class Guard:
         self.is_held: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
         self.lobby = Lobby()
         self.closed = False
+        self.forgettings = 0
         self.executor = Executor(engine, RamTier(pool, ram_bytes, Policy()), disk)
         self.persister = Persister(disk) if disk else None
         self.pins = Pins()
@@ -121,7 +122,7 @@ class Guard:
         """Remove what a request with `store=False` has decoded."""
         path = cursor.tip.path() if cursor.tip else []
         top = next((span for span in path if span.private and not span.removed), None)
-        if top is not None and self._is_current(top):
+        if top is not None and self.is_current(top):
             self.executor.discard(top)
             self.executor.ram.enforce_budget()
 
@@ -153,12 +154,12 @@ class Guard:
         if not cursor.store:
             self.notice_tampering()
             self.discard_private(cursor)
-        elif self._is_current(cursor.tip):
+        elif self.is_current(cursor.tip):
             if self.chats is not None:
                 self.chats.remember(cursor)
             self.persist(cursor)
 
-    def _is_current(self, span: Span | None) -> bool:
+    def is_current(self, span: Span | None) -> bool:
         """Whether `span` is of this tree, and not of one from before `start_afresh`."""
         path = span.path() if span else []
         return bool(path) and path[0].parent is self.executor.tree.roots.get(path[0].namespace)

@@ -52,11 +52,12 @@ class Gate:
         self._in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or path in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers, tenant = Headers(scope=scope), None
         try:
-            tenant = scope["tenant"] = self._identify(headers, scope["path"])
+            tenant = scope["tenant"] = self._identify(headers, path)
             if scope["method"] != "POST":
                 return await self._app(scope, receive, send)
             self._check_limits(headers)

@@ -32,7 +32,7 @@ class PinBoard(Generic[T]):
 
     def keep(self, tenant: T, body: Prompted, pin: Pin) -> None:
         with self._lock:
-            key = tenant, _name(body)
+            key = tenant, name_of(body)
             pins = [pin, *(self._pins[k][0] for k in self.held() if k[0] == tenant and k != key)]
             if len(pins) > MOST_PINS or sum(each._saved_bytes() for each in pins) > self._share:
                 pin.release()
@@ -43,10 +43,10 @@ class PinBoard(Generic[T]):
 
     def release(self, tenant: T, body: Prompted) -> bool:
         with self._lock:
-            if is_held := (key := (tenant, _name(body))) in self.held():
+            if is_held := (key := (tenant, name_of(body))) in self.held():
                 self._pins.pop(key)[0].release()
             return is_held
 
 
-def _name(body: Prompted) -> str:
+def name_of(body: Prompted) -> str:
     return hashlib.sha256(json.dumps([body.cache_salt or "", *body.plain()]).encode()).hexdigest()

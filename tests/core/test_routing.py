@@ -45,6 +45,9 @@ def test_a_request_gives_way_only_to_a_queue_that_costs_more_than_decoding():
     assert router.rank(again, IDLE)[0] != home
     router.ended(home, "long")
     assert router.rank(again, IDLE)[0] == home
+    router.ended(home, "quick")  # told in the wrong order
+    router.sent(home, "quick", route((4, 20_000)))
+    assert router.rank(again, IDLE)[0] == home
 
 
 def test_reports_overrule_old_choices_but_not_the_latest():

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import pickle
+import types
 
 import pytest
 
@@ -41,6 +42,32 @@ def test_a_changing_value_at_the_very_start_of_plain_text(load):
     ask(llm, f"41 {RULES}")
     diagnosis = llm.prefix_cache.lookup(f"52 {RULES}").diagnose()
     assert (diagnosis.cause, diagnosis.message) == (Cause.CHANGING_VALUE, None)
+
+
+def test_a_value_that_changes_in_the_middle_of_a_character(load):
+    llm = load()
+    ask(llm, f"星期一 {RULES}")
+    diagnosis = ask(llm, f"星期三 {RULES}").report.diagnose()
+    assert diagnosis.cause is Cause.CHANGING_VALUE
+    assert (diagnosis.prompt_text[:3], diagnosis.cached_text[:3]) == ("星期三", "星期一")
+
+
+def test_messages_may_be_objects(load):
+    llm, reports = load(), []
+    for minute in (41, 52):
+        messages = [types.SimpleNamespace(**message) for message in clocked(minute)]
+        llm.with_cache(on_report=reports.append).create_chat_completion(messages, max_tokens=1)
+    assert (reports[1].diagnose().message, reports[1].diagnose().role) == (0, "system")
+
+
+@pytest.mark.parametrize("how", ["clear", "forget"])
+def test_what_was_forgotten_is_not_quoted(load, how):
+    llm = load()
+    ask(llm, f"secret {RULES}")
+    report = llm.prefix_cache.lookup(f"public {RULES}")
+    assert "secret" in report.diagnose().cached_text
+    llm.prefix_cache.clear() if how == "clear" else llm.prefix_cache.forget("secret")
+    assert report.diagnose().cause is Cause.NONE
 
 
 def test_tools_in_another_order(load):
@@ -97,6 +124,7 @@ def test_an_eviction_names_the_budget(load, tmp_path, cache, budget):
     for seed in range(6):
         ask(llm, text(seed, 300))
         llm.prefix_cache.flush()
+    llm.with_cache(namespace="other").prefix_cache.clear()
     for report in (llm.prefix_cache.lookup(text(0, 320)), ask(llm, text(0, 320)).report):
         diagnosis = report.diagnose()
         assert (diagnosis.cause, diagnosis.budget) == (Cause.EVICTED, budget)

@@ -11,6 +11,7 @@ import sys
 import time
 
 import pytest
+from fastapi.testclient import TestClient
 from typer.testing import CliRunner
 
 from llamaprefix.cli import app
@@ -97,6 +98,15 @@ def test_one_key_can_t_pin_the_others_out(keyed):
     )
     for key, body in itertools.product(("red", "blue"), bodies):
         keyed.send("/cache/unpin", body, key)
+
+
+def test_the_gate_knows_its_routes_under_a_prefix(load):
+    app = make_app(LocalService(load(), 0), gate.Rules(max_body=99, metrics_key="operator"))
+    with TestClient(app, root_path="/llm") as client:
+        assert [client.get(f"/llm/{path}").status_code for path in ("health", "metrics")] == [
+            200,
+            401,
+        ]
 
 
 def test_a_body_that_stalls_is_a_408(load, monkeypatch):

@@ -52,8 +52,7 @@ def cached(reply):
 def test_chats_spread_over_the_replicas_and_each_returns_to_its_own(server):
     client, before = server.client("red"), by_replica(server, "entries")
     chats = [[RULES, user(words(seed, 300))] for seed in range(1, 11)]
-    with ThreadPoolExecutor(1) as pool:
-        replies = list(pool.map(lambda messages: chat(client, messages), chats))
+    replies = [chat(client, messages) for messages in chats]
     assert min(count - before[name] for name, count in by_replica(server, "entries").items()) >= 3
     expected = stock(flash_attn=True).create_chat_completion(
         chats[0], max_tokens=4, temperature=0, **NO_END

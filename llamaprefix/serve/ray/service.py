@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncGenerator
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,14 @@ from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
 from llamaprefix.runtime.fingerprints import route_of
 from llamaprefix.serve.bodies import Generation, Prompted
+from llamaprefix.serve.pins import name_of
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.replies import refusing
 from llamaprefix.serve.service import Action, Tenant
 from llamaprefix.serve.settings import Settings
 from llamaprefix.serve.tool_calls import Json
+
+log = logging.getLogger("llamaprefix")
 
 _TRIES = 3
 _PIN_SECONDS = 5  # a new replica gets the others' pins within so long
@@ -71,9 +75,13 @@ class RayService:
                 with contextlib.suppress(RayActorError):
                     return _unless_refused(await call)
             raise _replica_died()
+        if action == "forget":
+            self._vocabulary.reader.forget()
         async with self._pinning:
-            replies = await self._ask_all("act", action, tenant, body, must=action == "forget")
-            if action == "pin" and any(isinstance(reply, Refusal) for reply in replies):
+            boards = await self._ask_all("pins") if action == "pin" else []
+            replies = await self._ask_all("act", action, tenant, body, must=action != "pin")
+            is_new = not any((tenant, name_of(body)) in board for board in boards)
+            if action == "pin" and is_new and any(isinstance(each, Refusal) for each in replies):
                 await self._ask_all("act", "unpin", tenant, body)
             elif action == "pin" and self._spreading is None:
                 self._spreading = asyncio.create_task(self._spread_pins())
@@ -88,12 +96,13 @@ class RayService:
     def _route(self, tenant: Tenant, body: Prompted) -> Route:
         namespace = tenant.namespace(body.cache_salt)
         vocabulary = self._vocabulary.within(namespace)
-        with refusing(body.field):
+        with contextlib.suppress(Refusal), refusing(body.field):
             prompt, tools = body.plain()
             if body.messages and self._settings.cache.get("overflow") == "trim":
                 reply = getattr(body, "max_completion_tokens", 0) or getattr(body, "max_tokens", 0)
                 prompt = vocabulary.trimmed(prompt, tools, self._settings.n_ctx, reply)
             return route_of(namespace, vocabulary.tokens(prompt, tools))
+        return Route()  # the replica will refuse it, unless it is only a prefix to warm
 
     async def _ask_all(self, method: str, *args: Any, must: bool = False) -> list[Any]:
         """With `must`, a replica that can't be reached is an error, since it may come back."""
@@ -111,12 +120,14 @@ class RayService:
     async def _spread_pins(self) -> None:
         while True:
             await asyncio.sleep(_PIN_SECONDS)
-            with contextlib.suppress(Refusal):
+            try:
                 async with self._pinning:
                     boards = await self._ask_all("pins")
                     for key, body in {k: v for each in boards for k, v in each.items()}.items():
                         if not all(key in each for each in boards):
                             await self._ask_all("act", "pin", key[0], body)
+            except Exception as error:
+                log.warning("pins were not passed on to new replicas: %s", type(error).__name__)
 
 
 def _unless_refused(reply: Json | Refusal) -> Json:
