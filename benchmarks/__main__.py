@@ -20,7 +20,7 @@ from benchmarks import (
     quality,
     replicas,
 )
-from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, SLOT_FILES, Setup
+from benchmarks.contestant import EXAMPLE_SERVER, Setup
 from llamaprefix.testing import smollm2
 
 # Each yields, for each of its targets, whether it was met.
@@ -75,7 +75,7 @@ def main(
         if name not in known:
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
     setup = Setup(model=model or smollm2())
-    given = {LLAMA_SERVER: llama_server, SLOT_FILES: llama_server, EXAMPLE_SERVER: example_server}
+    given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {
         n: path.resolve()
         for n, path in given.items()

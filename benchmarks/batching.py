@@ -62,7 +62,7 @@ def throughput(setup: Setup) -> Iterator[bool]:
 
 def sizes(setup: Setup) -> None:
     """How the default of `parallel` was chosen."""
-    waves = _waves(interleaved(Script(setup.model), 0, 10, 4, 31, length=32), 31)
+    waves = _waves(interleaved(Script(setup.model), 0, 10, 2, 31, length=32), 31)
     own = replace(setup, flash=True, slots=4)
     records = race(
         {

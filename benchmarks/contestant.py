@@ -16,6 +16,7 @@ from benchmarks.script import Request
 STOCK, RAM_CACHE, DISK_CACHE = "stock", "LlamaRAMCache", "LlamaDiskCache"
 LLAMA_SERVER, EXAMPLE_SERVER = "llama-server", "examples/server"
 SLOT_FILES = "llama-server, slot saved by hand"
+SLOTS_IN_TURN = "llama-server, slots in turn"
 FLOOR, OURS, OUR_SERVER = "floor", "llamaprefix", "llamaprefix serve"
 
 

@@ -23,6 +23,7 @@ from benchmarks.contestant import (
     OURS,
     RAM_CACHE,
     SLOT_FILES,
+    SLOTS_IN_TURN,
     STOCK,
     Contestant,
     Setup,
@@ -33,7 +34,7 @@ from benchmarks.script import Request, Script, least_decoded
 from benchmarks.servers import DidNotStart, Server
 
 _LIBRARIES = (STOCK, RAM_CACHE, DISK_CACHE, FLOOR, OURS)
-SERVER_PEERS = (LLAMA_SERVER, SLOT_FILES, EXAMPLE_SERVER)
+SERVER_PEERS = (LLAMA_SERVER, SLOT_FILES, SLOTS_IN_TURN, EXAMPLE_SERVER)
 _NO_PEERS = (FLOOR, OURS, OUR_SERVER)
 
 
@@ -45,6 +46,7 @@ class Workload:
     flash: tuple[str, ...] = (STOCK,)  # on CPU it pays for long prompts, and in a shared pool
     at_once: int = 1
     restarts: bool = False
+    looks_alike: bool = False  # llama-server would send every chat to one slot
     does_less: bool = False  # than llama-server, by design
 
 
@@ -68,6 +70,7 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             lambda script: workloads.agents(script, agent_log or Path()),
             {"n_ctx": 3072, "slots": 3},
             flash=_ALL,
+            looks_alike=True,
         ),
         "edits": Workload(
             "Regenerate and edit", workloads.edits, {"slots": 2}, (STOCK, LLAMA_SERVER)
@@ -109,6 +112,7 @@ class Field:
     def names(self, workload: Workload) -> list[str]:
         left_out = {name for name in SERVER_PEERS if name not in self.programs}
         left_out |= {RAM_CACHE} if workload.restarts else {SLOT_FILES}
+        left_out |= set() if workload.looks_alike else {SLOTS_IN_TURN}
         left_out |= {FLOOR} if workload.at_once > 1 else set()
         return [name for name in _ALL if name not in left_out and name in (self.only or _ALL)]
 

@@ -22,6 +22,7 @@ from benchmarks.contestant import (
     EXAMPLE_SERVER,
     OUR_SERVER,
     SLOT_FILES,
+    SLOTS_IN_TURN,
     Result,
     Setup,
     peak_bytes,
@@ -53,6 +54,7 @@ class Server:
         else:
             command = [program, *_llama_server(setup, self._port, token_bytes)]
             command += ["--slot-save-path", setup.folder] if self._slot else []
+            command += ["--slot-prompt-similarity", 0] if name == SLOTS_IN_TURN else []
         log = Path(self._scratch.name, "log")
         with log.open("w") as output:
             self._process = subprocess.Popen(map(str, command), stdout=output, stderr=output)  # type: ignore[call-overload]
