@@ -76,6 +76,7 @@ class Batcher:
                 self._seating.suspects = []
                 return
         if not served:
+            disband()
             call.wait(min(_STALL_SECONDS + (time.monotonic() - call.since) / 4, _FOLLOW_SECONDS))
         elif call.job.remaining and time.perf_counter() - started > _LONG_STEP_SECONDS:
             time.sleep(1e-4)  # locks aren't fair, so let in whoever wants this one between chunks

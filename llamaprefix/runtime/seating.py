@@ -150,6 +150,7 @@ class Seating:
             is_overdue = not blocked and now - call.since >= TURN_SECONDS
             while not (fits := self._seat(executor, call)) and is_overdue:
                 if not self._end_a_turn(executor, here, now):
+                    self._refused = call
                     return seated
             if fits:
                 seated.append(call)

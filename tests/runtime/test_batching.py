@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llamaprefix import ConfigError
+from llamaprefix.core.planner import Planner
 from llamaprefix.engine import teams
 from llamaprefix.runtime import decoding, seating
 from llamaprefix.testing import KINDS
@@ -155,6 +156,14 @@ def test_a_stream_flows_while_a_long_prompt_is_read(load, monkeypatch):
     assert max(sizes) == 64 and sizes.count(64) >= 19
     assert (64, 64) not in itertools.pairwise(sizes)
     assert_cold(llm, recorders)
+
+
+def test_those_who_wait_are_not_planned_again_at_every_token(load, monkeypatch):
+    monkeypatch.setattr(seating, "TURN_SECONDS", 0)  # overdue, though nobody can give way
+    llm, plans, plan = load(cache={"ram": 0}, n_ctx=512), [], Planner.plan
+    monkeypatch.setattr(Planner, "plan", lambda *args: plans.append(1) or plan(*args))
+    assert_cold(llm, together(llm, [request(llm, text(seed, 300), 100) for seed in range(3)]))
+    assert len(plans) < 12
 
 
 def test_what_is_cached_goes_first(load):
