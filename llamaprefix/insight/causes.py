@@ -66,7 +66,7 @@ def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) ->
     index = places.message_at(chat, shared + our_text, len(shared))
     message = None if index is None else chat.messages[index]
     is_reply = places.field_of(message, "role") == "assistant"
-    is_repeat = common.tokens >= max(_LEAST_REPEAT, common.ours)
+    is_repeat = common.together >= _LEAST_REPEAT and common.tokens >= common.ours
     before, lost = shared[-_LOOK_BACK:], common.tokens
 
     if _is_same_text(reader, ours, theirs):

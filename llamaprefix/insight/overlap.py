@@ -17,9 +17,10 @@ _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 @dataclass(frozen=True)
 class Overlap:
-    """`tokens` of ours are repeats of theirs. The most that moved together start at these two."""
+    """`tokens` of ours are repeats of theirs. `together` moved alike, and start at these two."""
 
     tokens: int = 0
+    together: int = 0
     ours: int = 0
     theirs: int = 0
 
@@ -49,7 +50,7 @@ def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
     move = int(distinct[counts.argmax()])
     start = int(repeats[moves == move][0])
     covered = np.count_nonzero(np.convolve(is_repeat, np.ones(GRAM, np.int8)))
-    return Overlap(int(covered), start, start + move)
+    return Overlap(int(covered), int(counts.max()) + GRAM - 1, start, start + move)
 
 
 def _grams(tokens: Tokens) -> NDArray[np.uint64]:

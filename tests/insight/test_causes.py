@@ -11,6 +11,7 @@ import pytest
 from llamaprefix import Cause, ClosedError, StateError
 from llamaprefix.insight import causes
 from llamaprefix.testing import KINDS
+from llamaprefix.testing.prose import prose
 from tests.runtime.test_reuse import THINKING, TOKEN_BYTES
 from tests.support import Chat, ask, system, text, user, words
 
@@ -159,6 +160,12 @@ def test_new_conversations_new_turns_and_edits_are_no_fault(load):
     assert {(each.diagnose().cause, each.diagnose().lost_tokens) for each in reports} == {
         ("none", 0)
     }
+
+
+def test_new_texts_with_the_same_words_are_no_fault(load):
+    llm = load()
+    reports = [ask(llm, [user(prose(seed, 400, len))]).report for seed in range(8)]
+    assert {report.diagnose().cause for report in reports} == {Cause.NONE}
 
 
 def test_another_namespace_is_never_quoted_or_counted(load):
