@@ -32,7 +32,8 @@ def listen_like_the_node() -> None:
     """Call it as a replica starts. Serve then opens a port for it on every interface."""
     from ray.serve._private import replica
 
-    if (address := ray.util.get_node_ip_address()) in LOCAL_HOSTS:
+    address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+    if address in LOCAL_HOSTS:
         module: Any = replica
         add_port, host = (
             module.add_port_to_grpc_server,
