@@ -6,7 +6,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
-import jinja2
 import typer
 from rich.filesize import decimal
 from rich.progress import Progress
@@ -16,7 +15,7 @@ from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries
 from llamaprefix.config import CacheConfig
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prompts import Renderer
+from llamaprefix.dropin.prompts import REFUSALS, Renderer
 from llamaprefix.errors import PromptError, StoreError
 from llamaprefix.report import Report
 
@@ -92,7 +91,7 @@ def _warm_all(llm: Llama, entries: list[Entry]) -> list[Report]:
         for entry in entries:
             try:
                 reports.append(cache.warm(entry.prompt, tools=entry.tools))
-            except (ValueError, TypeError, KeyError, jinja2.TemplateError) as error:
+            except REFUSALS as error:
                 raise PromptError(f"{entry.place}: {error}") from error
             cache.flush()
     return reports

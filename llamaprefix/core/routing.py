@@ -77,11 +77,8 @@ class Router(Generic[R]):
 
     def sent(self, name: R, request: Hashable, route: Route) -> None:
         replica = self._replicas.setdefault(name, _Replica())
-        if (
-            0
-            < (known := max(r.depth(route.prints) for r in self._replicas.values()))
-            < len(route.prints)
-        ):
+        known = max(each.depth(route.prints) for each in self._replicas.values())
+        if 0 < known < len(route.prints):
             parting = route.prints[known - 1]
             self._forks[parting] = self._forks.pop(parting, 0) + 1
             _trim(self._forks)

@@ -27,7 +27,7 @@ _REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistan
 _CONTINUATIONS = ([_USER], [_OTHER_USER], [_REPLY, _USER], [_OTHER_REPLY, _USER])
 NEXT_TURNS: Sequence[Messages] = ([], [_USER], [_REPLY, _USER])
 Render = Callable[[Messages], Tokens]
-_REFUSALS = (ValueError, TypeError, KeyError, jinja2.TemplateError)
+REFUSALS = (ValueError, TypeError, KeyError, jinja2.TemplateError)
 
 
 class Rendered(BaseException):
@@ -146,7 +146,7 @@ def shared_start(render: Render, messages: Messages, continuations: Sequence[Mes
     for continuation in continuations:
         try:
             prompts.append(render([*messages, *continuation]))
-        except _REFUSALS as refusal:  # many templates insist that roles alternate
+        except REFUSALS as refusal:  # many templates insist that roles alternate
             refusals.append(refusal)
     if len(prompts) < 2:
         raise refusals[0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, NoReturn
 
-import jinja2
 from llama_cpp import llama_cpp as api
 from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
@@ -15,6 +14,7 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.dropin.prompts import (
     NEXT_TURNS,
+    REFUSALS,
     Rendered,
     completion_tokens,
     fit_messages,
@@ -28,19 +28,14 @@ from llamaprefix.engine.validation import as_tokens
 
 
 class Vocabulary(StockLlama):
-    def __init__(
-        self,
-        model_path: str | os.PathLike[str],
-        chat_format: str | None = None,
-        namespace: str = "",
-    ) -> None:
+    def __init__(self, model_path: str | os.PathLike[str], chat_format: str | None = None) -> None:
         require_plain_format(chat_format)
         with suppress_stdout_stderr(disable=False):  # it warns of a context that is never used
             super().__init__(
                 os.fspath(model_path), vocab_only=True, chat_format=chat_format, verbose=False
             )
         self.reader = CheckedTokenizer(self, Lifetime())
-        self.namespace = namespace
+        self.namespace = ""
 
     def within(self, namespace: str) -> Vocabulary:
         """A view that remembers tokenized text for that namespace alone."""
@@ -75,7 +70,7 @@ class Vocabulary(StockLlama):
     def stable_length(self, messages: Messages, tools: Any) -> int:
         try:
             return len(shared_start(lambda chat: self.tokens(chat, tools), messages, NEXT_TURNS))
-        except (ValueError, TypeError, KeyError, jinja2.TemplateError):
+        except REFUSALS:
             return 0
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:

@@ -103,7 +103,13 @@ class Admitter:
             job.evidence = replace(job.evidence, others=list)
         return plan, replace(report, plan_seconds=time.perf_counter() - started)
 
-    def admit(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> bool:
+    def place(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> bool:
+        """Whether the job can now decode: where it was, or once it has been admitted."""
+        return can_go_on(executor, cursor, job, company.cells) or self._admit(
+            executor, cursor, job, company
+        )
+
+    def _admit(self, executor: Executor, cursor: Cursor, job: Job, company: Company) -> bool:
         """Returns False, having changed nothing, if one of `company` would have to make way."""
         plan, report = self.plan(executor, cursor, job, company)
         if plan.displaces(company):

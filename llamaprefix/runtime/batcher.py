@@ -6,7 +6,7 @@ import time
 
 from llamaprefix.core.branch import Cursor
 from llamaprefix.engine.teams import disband
-from llamaprefix.runtime.admission import Admitter, can_go_on
+from llamaprefix.runtime.admission import Admitter
 from llamaprefix.runtime.decoding import Decoder, next_token
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.guard import Guard
@@ -106,6 +106,5 @@ class Batcher:
         return decoded
 
     def _step_apart(self, executor: Executor, call: Call) -> None:
-        if not can_go_on(executor, call.cursor, call.job):
-            self._admitter.admit(executor, call.cursor, call.job)
+        self._admitter.place(executor, call.cursor, call.job)
         self._decoder.step(executor, [call])

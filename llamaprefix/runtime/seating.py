@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from llamaprefix.core.branch import Cursor
 from llamaprefix.core.plan import Company
 from llamaprefix.core.tokens import common_prefix
-from llamaprefix.runtime.admission import LEAST_SHARED, Admitter, can_go_on
+from llamaprefix.runtime.admission import LEAST_SHARED, Admitter
 from llamaprefix.runtime.executor import Executor
 from llamaprefix.runtime.job import Job
 from llamaprefix.runtime.lobby import Call
@@ -81,8 +81,7 @@ class Seating:
 
     def seat_alone(self, executor: Executor, call: Call) -> list[Call]:
         self.suspects = [call]
-        if not can_go_on(executor, call.cursor, call.job):
-            self._admitter.admit(executor, call.cursor, call.job)
+        self._admitter.place(executor, call.cursor, call.job)
         if len(self._seats) != 1 or call.cursor not in self._seats:
             self._seats, self._missing, self._refused = {call.cursor: Seat(call.since)}, {}, None
         return [call]
@@ -194,10 +193,7 @@ class Seating:
 
     def _fit(self, executor: Executor, call: Call, company: Company) -> bool:
         self.suspects = [call]
-        cursor, job = call.cursor, call.job
-        return can_go_on(executor, cursor, job, company.cells) or self._admitter.admit(
-            executor, cursor, job, company
-        )
+        return self._admitter.place(executor, call.cursor, call.job, company)
 
     def _end_a_turn(self, executor: Executor, here: dict[Cursor, Call], now: float) -> bool:
         for cursor, seat in self._seats.items():
