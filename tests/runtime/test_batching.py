@@ -39,6 +39,11 @@ def batches():
         yield seen
 
 
+def in_order(seen):
+    """Threads that the engine serves in one order may return in another, so ask the engine."""
+    return [token for batch in seen for tokens in batch for token in tokens]
+
+
 def together(llm, works):
     """Start each of `works` in turn, but let none step until all are waiting."""
     guard = llm._prefix_loaded.backend.guard
@@ -51,12 +56,10 @@ def together(llm, works):
         return [future.exception(WAIT) or future.result() for future in futures]
 
 
-def request(llm, prompt, max_tokens=8, done=None):
+def request(llm, prompt, max_tokens=8):
     def work():
         recorder = Recorder()
         llm(prompt, max_tokens=max_tokens, temperature=0, **recorder.arguments)
-        if done is not None:
-            done.append(prompt)
         return recorder
 
     return work
@@ -167,30 +170,32 @@ def test_those_who_wait_are_not_planned_again_at_every_token(load, monkeypatch):
 
 
 def test_what_is_cached_goes_first(load):
-    llm, done = load(cache={"parallel": 1}), []
+    llm = load(cache={"parallel": 1})
     cold, half, cached = text(1, 900), text(2, 900), text(3, 900)
     llm.prefix_cache.warm(half[:450])
     llm.prefix_cache.warm(cached)
-    together(llm, [request(llm, prompt, 4, done) for prompt in (cold, half, cached)])
-    assert done == [cached, half, cold]
+    with batches() as seen:
+        together(llm, [request(llm, prompt, 1) for prompt in (cold, half, cached)])
+    assert in_order(seen) == cached[-1:] + half[450:] + cold
 
 
 def test_a_request_that_has_waited_goes_before_a_cached_one(load, monkeypatch):
     monkeypatch.setattr(seating, "TOKENS_PER_SECOND", 10**9)  # as if it had waited for long
-    llm, done = load(cache={"parallel": 1}), []
+    llm = load(cache={"parallel": 1})
     llm.prefix_cache.warm(text(3, 900))
-    together(llm, [request(llm, text(seed, 900), 4, done) for seed in (1, 3)])
-    assert done == [text(1, 900), text(3, 900)]
+    with batches() as seen:
+        together(llm, [request(llm, text(seed, 900), 1) for seed in (1, 3)])
+    assert in_order(seen) == text(1, 900) + text(3, 900)[-1:]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_long_reply_gives_way_and_loses_nothing(load, kind, monkeypatch):
     monkeypatch.setattr(seating, "TURN_SECONDS", 0)
-    llm, done = load(kind, {"parallel": 1}), []
+    llm = load(kind, {"parallel": 1})
     with batches() as seen:
-        works = [request(llm, text(1, 20), 200, done), request(llm, text(2, 300), 3, done)]
+        works = [request(llm, text(1, 20), 200), request(llm, text(2, 300), 3)]
         recorders = together(llm, works)
-    assert done == [text(2, 300), text(1, 20)]
+    assert all(len(batch[0]) == 1 for batch in seen[-150:])
     assert sum(len(batch[0]) for batch in seen) == 20 + 199 + 300 + 2
     assert_cold(llm, recorders)
 

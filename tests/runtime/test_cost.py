@@ -1,5 +1,6 @@
 """What the cache may cost. Work is counted here; time is the benchmark's business."""
 
+import gc
 import tracemalloc
 
 import pytest
@@ -65,7 +66,8 @@ def test_streams_that_must_swap_at_every_token_decode_nothing_twice(load, kind):
 
 @pytest.mark.parametrize("kind", ["dense", "recurrent"])
 def test_the_budget_holds_counting_everything(load, kind):
-    budget, fixed = 1_500_000, 500_000  # `fixed`: a request's lists, the policy's sums, free lists
+    budget = 1_500_000
+    fixed, passing = 300_000, 500_000  # the table and the policy's sums; a request's own lists
     llm = load(kind, {"ram": budget}, n_ctx=2048)
     llm(text(0, 2000), max_tokens=2)  # grows what is allocated once
     llm.prefix_cache.clear()
@@ -81,10 +83,12 @@ def test_the_budget_holds_counting_everything(load, kind):
             for seed in range(500):
                 llm(text(seed, 2000 if seed == 250 else 1 + seed % 20), max_tokens=2)
                 assert llm.prefix_cache.stats().memory_bytes <= budget
-            peak = tracemalloc.get_traced_memory()[1]
+            gc.collect()  # empties Python's free lists, whose size depends on earlier tests
+            held, peak = tracemalloc.get_traced_memory()
         finally:
             tracemalloc.stop()
-    assert budget / 2 < peak < budget + fixed
+    assert budget / 2 < held < budget + fixed
+    assert peak < budget + fixed + passing
     llm.prefix_cache.check()
 
 
