@@ -10,6 +10,7 @@ class Cause(StrEnum):
     NONE = "none"
     CHANGING_VALUE = "changing_value"
     REORDERED_TOOLS = "reordered_tools"
+    CHANGED_TOOLS = "changed_tools"
     REWRITTEN_HISTORY = "rewritten_history"
     RETOKENIZED = "retokenized"
     TRIMMED_HISTORY = "trimmed_history"
@@ -20,9 +21,10 @@ class Cause(StrEnum):
 _WORDS = {
     Cause.CHANGING_VALUE: (
         "a value changes ahead of text that doesn't",
-        "Move what changes, such as a clock, to the end of the prompt.",
+        "Move what changes, such as a clock, into the last message.",
     ),
     Cause.REORDERED_TOOLS: ("the same tools come in another order", "Sort the tools by name."),
+    Cause.CHANGED_TOOLS: ("the list of tools has changed", "Send the same tools every time."),
     Cause.REWRITTEN_HISTORY: (
         "an earlier reply is rendered differently now that it is history",
         "Send replies back unchanged, and use a template that keeps them as they were written.",
@@ -67,7 +69,7 @@ class Diagnosis:
 
     def __str__(self) -> str:
         if self.cause is Cause.NONE:
-            return "Nothing was lost that the cache could have reused."
+            return "No lost reuse was found."
         quotes = ""
         if self.cached_text:
             quotes = (

@@ -38,6 +38,7 @@ class Stored:
     length: int = 0
     blocks: tuple[Piece, ...] = ()
     checkpoints: tuple[Piece, ...] = ()
+    beyond: tuple[int, ...] = ()  # how the last block goes on, where the prompt doesn't
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +150,7 @@ class Plan:
     resume: int  # how far the branch reaches before any shift
     resident: int  # how much of that was in the engine already
     held: int  # how much was in the engine or in RAM
+    stored: Stored
 
     def displaces(self, company: Company) -> bool:
         is_taken = isinstance(self.start, Take) and self.start.branch in company

@@ -83,7 +83,8 @@ class Planner:
         if cutout is not None:
             steps.append(Shift(cutout.start, cutout.gap))
         parks = tuple(Park(branch) for branch in leaving if branch is not route.source)
-        return Plan(parks, start, tuple(steps), match, route.resume, route.resident, route.restored)
+        reach = route.resume, route.resident, route.restored
+        return Plan(parks, start, tuple(steps), match, *reach, demand.stored)
 
     def _route(self, cursor: Cursor, match: Match, limit: int) -> _Route:
         """The furthest point up to `limit` that a branch or saved state can resume from."""

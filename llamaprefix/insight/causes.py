@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -28,12 +28,20 @@ class Reader(Protocol):
         """Whether any of the tokens does."""
 
 
+class Others(Protocol):
+    def onward(self) -> list[Tokens]:
+        """How cached paths go on from where the match ended."""
+
+    def just_before(self, prompt: Tokens) -> dict[int, list[Tokens]]:
+        """The same for each fork in the last few tokens of the match, by its position."""
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Making it does no work. All of it is from the request's own namespace."""
 
     prompt: Tokens
-    others: Callable[[], Iterable[Tokens]]  # how cached paths go on from where the match ended
+    others: Others
     once_held: int  # how much of the prompt an earlier request had left in the cache
     budget: str  # the one that would have evicted it
     reader: Reader
@@ -45,25 +53,41 @@ def diagnose(report: Report, evidence: Evidence, chat: Chat) -> Diagnosis:
     matched, found = report.matched_tokens, []
     if (evicted := evidence.once_held - matched) >= _LEAST_LOST:
         found.append(Diagnosis(cause=Cause.EVICTED, lost_tokens=evicted, budget=evidence.budget))
-    elif (theirs := likeliest(evidence.prompt[matched:], evidence.others())) is not None:
-        found.append(_of_parting(evidence, matched, theirs, chat))
+    else:
+        found.append(_of_parting(evidence, matched, evidence.others.onward(), chat))
+        if len(evidence.prompt) - matched >= _LEAST_REPEAT:
+            found += _of_earlier_partings(evidence, matched, chat)
     if (skipped := matched - report.cached_tokens) >= _LEAST_LOST:
         text = evidence.reader.text(evidence.prompt)
         offset = len(evidence.reader.text(evidence.prompt[:matched]))
         unkept = Diagnosis(cause=Cause.NO_CHECKPOINT, lost_tokens=skipped)
-        found.append(_located(unkept, chat, places.message_at(chat, text, offset)))
+        found.append(_located(unkept, chat, places.message_at(chat, text, offset).message))
     return max(found, key=lambda diagnosis: diagnosis.lost_tokens, default=Diagnosis())
 
 
-def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) -> Diagnosis:
+def _of_earlier_partings(evidence: Evidence, matched: int, chat: Chat) -> list[Diagnosis]:
+    """A clock matches its first digits in whichever request came last, not in its own chat's."""
+    forks, prompt = evidence.others.just_before(evidence.prompt), evidence.prompt
+    best = likeliest(prompt[matched:], (path for paths in forks.values() for path in paths))
+    return [
+        replace(found, lost_tokens=min(found.lost_tokens, len(prompt) - matched))
+        for position, paths in forks.items()
+        if any(path is best for path in paths)
+        and (found := _of_parting(evidence, position, paths, chat)).cause is Cause.CHANGING_VALUE
+    ]
+
+
+def _of_parting(evidence: Evidence, matched: int, paths: list[Tokens], chat: Chat) -> Diagnosis:
     reader, ours = evidence.reader, evidence.prompt[matched:]
+    if (theirs := likeliest(ours, paths)) is None:
+        return Diagnosis()
     common, decoder = overlap(ours, theirs), codecs.getincrementaldecoder("utf-8")("replace")
     shared = decoder.decode(reader.octets(evidence.prompt[:matched]))
     begun, _ = decoder.getstate()  # they may part in the middle of a character
     our_text, their_text = (
         (begun + reader.octets(t)).decode(errors="replace") for t in (ours, theirs)
     )
-    index = places.message_at(chat, shared + our_text, len(shared))
+    index, start = places.message_at(chat, shared + our_text, len(shared))
     message = None if index is None else chat.messages[index]
     is_reply = places.field_of(message, "role") == "assistant"
     is_repeat = common.together >= _LEAST_REPEAT and common.tokens >= common.ours
@@ -75,9 +99,9 @@ def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) ->
         cause, index = Cause.REORDERED_TOOLS, None
     elif is_repeat and _is_cut(reader, ours, theirs, common, is_chat=bool(chat.messages)):
         cause = Cause.TRIMMED_HISTORY
-    elif (
-        is_reply and places.content_of(message) and places.was_written(message, before + their_text)
-    ):
+    elif is_repeat and places.is_in_tools(chat, shared + our_text, len(shared)):
+        cause, index = Cause.CHANGED_TOOLS, None
+    elif is_reply and places.was_written(message, shared[start:] + _rest_of_turn(reader, theirs)):
         cause, lost = Cause.REWRITTEN_HISTORY, max(lost, 1)
     elif is_repeat:
         cause = Cause.REWRITTEN_HISTORY if is_reply else Cause.CHANGING_VALUE
@@ -90,6 +114,11 @@ def _of_parting(evidence: Evidence, matched: int, theirs: Tokens, chat: Chat) ->
         cached_text=shared[-_QUOTED:] + their_text[:_QUOTED],
     )
     return _located(diagnosis, chat, index)
+
+
+def _rest_of_turn(reader: Reader, tokens: Tokens) -> str:
+    end = bisect.bisect(range(len(tokens)), False, key=lambda n: reader.ends_a_turn(tokens[:n]))
+    return reader.text(tokens[:end])
 
 
 def _is_same_text(reader: Reader, ours: Tokens, theirs: Tokens) -> bool:

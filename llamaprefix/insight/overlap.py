@@ -39,18 +39,23 @@ def likeliest(ours: Tokens, candidates: Iterable[Tokens]) -> Tokens | None:
 def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
     if min(len(ours), len(theirs)) < GRAM:
         return Overlap()
-    grams = _grams(ours)
-    known, first_at = np.unique(_grams(theirs), return_index=True)
+    grams, their_grams = _grams(ours), _grams(theirs)
+    known, first_at = np.unique(their_grams, return_index=True)
     nearest = np.searchsorted(known, grams).clip(max=len(known) - 1)
     is_repeat = known[nearest] == grams
     if not len(repeats := np.flatnonzero(is_repeat)):
         return Overlap()
     moves = first_at[nearest[repeats]] - repeats
     distinct, counts = np.unique(moves, return_counts=True)
-    move = int(distinct[counts.argmax()])
-    start = int(repeats[moves == move][0])
-    covered = np.count_nonzero(np.convolve(is_repeat, np.ones(GRAM, np.int8)))
-    return Overlap(int(covered), int(counts.max()) + GRAM - 1, start, start + move)
+
+    def alike(move: int) -> NDArray[np.intp]:
+        first, stop = max(0, -move), min(len(grams), len(their_grams) - move)
+        return first + np.flatnonzero(grams[first:stop] == their_grams[first + move : stop + move])
+
+    # Text that repeats itself splits the count among many moves, of which the first is right.
+    move = max(int(distinct[counts.argmax()]), int(moves[0]), key=lambda each: len(alike(each)))
+    moved, covered = alike(move), np.count_nonzero(np.convolve(is_repeat, np.ones(GRAM, np.int8)))
+    return Overlap(int(covered), len(moved) + GRAM - 1, int(moved[0]), int(moved[0]) + move)
 
 
 def _grams(tokens: Tokens) -> NDArray[np.uint64]:

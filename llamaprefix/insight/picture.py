@@ -21,15 +21,22 @@ class Row:
     tiers: tuple[str, ...] = ()
     pinned: bool = False
     hits: int = 0
-    age: int = 0  # in requests
+    idle_seconds: float | None = None
     text: str = ""
 
     def cells(self) -> tuple[str, str, str, str]:
         if not self.tokens:
             return "", "", "", ""
-        used = f"{self.age:,} request{'s' * (self.age != 1)} ago" if self.age else "just now"
         tiers = ", ".join((*self.tiers, *(["pinned"] if self.pinned else [])))
-        return f"{self.tokens:,}", tiers, f"{self.hits:,}", used
+        return f"{self.tokens:,}", tiers, f"{self.hits:,}", _ago(self.idle_seconds)
+
+
+def _ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "earlier"
+    if seconds < 10:
+        return "just now"
+    return f"{seconds // 10 * 10:.0f} s ago" if seconds < 120 else f"{seconds // 60:,.0f} min ago"
 
 
 @dataclass(frozen=True, repr=False)

@@ -37,7 +37,7 @@ class Watch:
             self._seen[diagnosis.cause] += 1
             if self._seen[diagnosis.cause] == TIMES:
                 log.warning(
-                    "requests keep decoding text again, the last one %d tokens: %s. %s",
+                    "the prefix cache keeps missing, last time by %d tokens: %s. %s",
                     diagnosis.lost_tokens,
                     diagnosis._because,
                     diagnosis.cure,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import replace
 
 from cachetools import LRUCache
@@ -12,15 +12,15 @@ from llamaprefix.core.branch import Branch, Cursor
 from llamaprefix.core.plan import ALONE, Company, Demand, Plan
 from llamaprefix.core.planner import Planner, sparse_checkpoints
 from llamaprefix.core.turns import Visit
-from llamaprefix.insight.causes import Evidence, Reader
+from llamaprefix.insight.causes import Reader
 from llamaprefix.report import Report
-from llamaprefix.runtime.evidence import OtherPaths
 from llamaprefix.runtime.executor import Executor
-from llamaprefix.runtime.explain import explain
 from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
+from llamaprefix.runtime.reporting import report_on
 
 LEAST_SHARED = 16  # prompts that share less, such as a template's opening, get no checkpoint
+_DATED_REQUESTS = 1024
 
 
 def can_go_on(executor: Executor, cursor: Cursor, job: Job, reserved: int = 0) -> bool:
@@ -42,13 +42,14 @@ class Admitter:
         self.reader = reader
         self._forgot_at: LRUCache[str | None, int] = LRUCache(1024)  # by namespace; None is all
         self._lost_at = self._removals = 0
+        self._arrivals: deque[float] = deque(maxlen=_DATED_REQUESTS)
 
     def preview(self, executor: Executor, namespace: str, job: Job) -> None:
         """Give `job` the report that it would get now."""
-        _, job.report = self.plan(executor, Cursor(namespace), job)
-        self._note_eviction(
-            executor, namespace, job, executor.ram.policy.peek(namespace, job.tokens)
-        )
+        began, plan = time.perf_counter(), self._plan(executor, Cursor(namespace), job)
+        job.report = self._report(plan, namespace, job, began)
+        visit = executor.ram.policy.peek(namespace, job.tokens)
+        self._note_eviction(executor, namespace, job, visit)
 
     def note_forgetting(self, namespace: str | None) -> None:
         """What is missing after this was not evicted, and must not be quoted."""
@@ -56,52 +57,16 @@ class Admitter:
             self._forgot_at[namespace] = self._guard.executor.ram.policy.now
             self._guard.forgettings += 1
 
+    def seconds_since(self, request: int) -> float | None:
+        """None if the request with that number is too far back."""
+        later = self._guard.executor.ram.policy.now - request
+        is_dated = later < len(self._arrivals)
+        return time.monotonic() - self._arrivals[-1 - later] if is_dated else None
+
     def park(self, executor: Executor, cursor: Cursor) -> None:
         self._guard.notice_tampering()
         if (branch := cursor.resident()) is not None:
             executor.park(branch)
-
-    def plan(
-        self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE
-    ) -> tuple[Plan, Report | None]:
-        started = time.perf_counter()
-        held, chats, persister = executor.held, self._guard.chats, self._guard.persister
-        self._guard.notice_tampering()
-
-        opens = job.is_prompt and job.report is None
-        limit = max(job.limit, min(job.position, len(job.tokens) - 1))
-        demand = Demand(job.tokens, limit, company=company)
-        cutout = None
-        if chats is not None and opens and job.is_request:
-            exact = held.tree.match(cursor.namespace, job.tokens).length
-            lineage = chats.lineage(cursor.namespace, job.tokens, job.limit, exact)
-            cursor.keys, cutout = lineage.keys, lineage.cutout
-            if cutout is not None and held.pool.can_shift and cursor.store:
-                demand = replace(demand, cutout=cutout)
-        planner = Planner(held, executor.ram.policy, executor.ram.budget)
-        plan = planner.plan(cursor, demand)
-        if (
-            persister is not None
-            and job.admissions == 0
-            and plan.reused < demand.limit
-            and not plan.shift
-        ):
-            stored = persister.find(cursor.namespace, job.tokens, plan.reused)
-            demand = replace(demand, stored=stored)
-            if stored.length > plan.reused:
-                plan = planner.plan(cursor, demand)
-        if not opens:
-            return plan, None
-        others, on_disk = (
-            OtherPaths(self._guard, cursor.namespace, plan.match),
-            demand.stored.length,
-        )
-        report = explain(plan, job, others, self.reader, on_disk=on_disk, cut_seen=bool(cutout))
-        budget = "disk" if persister else "ram" if executor.ram.budget else "pool_tokens"
-        job.evidence = Evidence(job.tokens.copy(), others, 0, budget, self.reader)
-        if plan.match.length != report.matched_tokens or plan.shift:  # it parts from nothing held
-            job.evidence = replace(job.evidence, others=list)
-        return plan, replace(report, plan_seconds=time.perf_counter() - started)
 
     def place(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> bool:
         """Whether the job can now decode: where it was, or once it has been admitted."""
@@ -109,14 +74,41 @@ class Admitter:
             executor, cursor, job, company
         )
 
+    def _plan(self, executor: Executor, cursor: Cursor, job: Job, company: Company = ALONE) -> Plan:
+        held, chats, persister = executor.held, self._guard.chats, self._guard.persister
+        self._guard.notice_tampering()
+
+        limit = max(job.limit, min(job.position, len(job.tokens) - 1))
+        demand = Demand(job.tokens, limit, company=company)
+        if chats is not None and job.awaits_report and job.is_request:
+            exact = held.tree.match(cursor.namespace, job.tokens).length
+            lineage = chats.lineage(cursor.namespace, job.tokens, job.limit, exact)
+            cursor.keys, job.was_cut = lineage.keys, lineage.cutout is not None
+            if held.pool.can_shift and cursor.store:
+                demand = replace(demand, cutout=lineage.cutout)
+        planner = Planner(held, executor.ram.policy, executor.ram.budget)
+        plan = planner.plan(cursor, demand)
+        if persister is None or job.admissions or plan.reused >= demand.limit or plan.shift:
+            return plan
+        stored = persister.find(cursor.namespace, job.tokens, plan.reused)
+        if stored.length <= plan.reused:
+            return plan
+        return planner.plan(cursor, replace(demand, stored=stored))
+
+    def _report(self, plan: Plan, namespace: str, job: Job, began: float) -> Report:
+        report, job.evidence = report_on(plan, job, self._guard, namespace, self.reader)
+        return replace(report, plan_seconds=time.perf_counter() - began)
+
     def _admit(self, executor: Executor, cursor: Cursor, job: Job, company: Company) -> bool:
         """Returns False, having changed nothing, if one of `company` would have to make way."""
-        plan, report = self.plan(executor, cursor, job, company)
+        began, plan = time.perf_counter(), self._plan(executor, cursor, job, company)
         if plan.displaces(company):
             return False
+        report = self._report(plan, cursor.namespace, job, began) if job.awaits_report else None
         started = time.perf_counter()
         if report is not None:
             cursor.visit = executor.ram.policy.visit(cursor.namespace, job.tokens, cursor.store)
+            self._arrivals.append(time.monotonic())
             self._note_eviction(executor, cursor.namespace, job, cursor.visit)
             cursor.prompt_length = len(job.tokens)
         was_parked = cursor.resident() is None

@@ -185,8 +185,9 @@ class PrefixCache:
         return self._picture(lambda name: name if is_root or name == own else None, text=text)
 
     def _picture(self, name_of: Callable[[str], str | None], *, text: bool) -> Picture:
-        read = self._scheduler.admitter.reader.text if text else None
-        return self._inspect(lambda ex: draw(ex, self._guard.pins.tips(), name_of, read))
+        admitter, pins = self._scheduler.admitter, self._guard.pins
+        since, read = admitter.seconds_since, admitter.reader.text if text else None
+        return self._inspect(lambda executor: draw(executor, pins.tips(), name_of, since, read))
 
     def _note_forgetting(self, namespace: str | None) -> None:
         self._prompts.forget()

@@ -20,6 +20,7 @@ def draw(
     executor: Executor,
     pinned: list[Span],
     name_of: Callable[[str], str | None],
+    seconds_since: Callable[[int], float | None],
     text: Callable[[Tokens], str] | None,
 ) -> Picture:
     """`name_of` gives the name to show for a namespace, or None if it is another's."""
@@ -37,7 +38,8 @@ def draw(
         f"{sum(len(span.tokens) for span in spans if span.seqs):,} are in the engine. "
         f"RAM: {sum(state.nbytes for state in blocks) / 1e6:,.1f} MB."
     )
-    painter, shown = _Painter(executor, set(pinned), text), roots[:_MOST_NAMESPACES]
+    painter = _Painter(executor, set(pinned), seconds_since, text)
+    shown = roots[:_MOST_NAMESPACES]
     rows: list[Row] = []
     for name, root in shown:
         rows.append(Row(branches="", label=f"namespace {name[:_TEXT_CHARACTERS]!r}"))
@@ -52,9 +54,13 @@ def draw(
 
 class _Painter:
     def __init__(
-        self, executor: Executor, pinned: set[Span], text: Callable[[Tokens], str] | None
+        self,
+        executor: Executor,
+        pinned: set[Span],
+        seconds_since: Callable[[int], float | None],
+        text: Callable[[Tokens], str] | None,
     ) -> None:
-        self._now = executor.ram.policy.now
+        self._seconds_since = seconds_since
         self._generation = executor.disk.generation if executor.disk else None
         self._pinned = pinned
         self._text = text
@@ -91,6 +97,6 @@ class _Painter:
             tiers=tuple(name for name, holds in tiers.items() if holds),
             pinned=first.refs > 0,
             hits=first.hits,
-            age=self._now - first.used,
+            idle_seconds=self._seconds_since(first.used),
             text=text,
         )

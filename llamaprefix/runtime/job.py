@@ -39,11 +39,16 @@ class Job:
     evidence: Evidence | None = None
     decode_seconds: float = 0.0
     admissions: int = 0
+    was_cut: bool = False  # it is a remembered chat with a part cut out
     stops: dict[int, bool] = field(default_factory=dict)  # checkpoints to keep; True if spare
 
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.position
+
+    @property
+    def awaits_report(self) -> bool:
+        return self.is_prompt and self.report is None
 
     def final_report(self, chat: Chat) -> Report:
         assert self.report is not None

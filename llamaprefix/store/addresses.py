@@ -36,6 +36,11 @@ def page_start(position: int) -> int:
     return position - position % BLOCK_TOKENS
 
 
+def tokens_after(position: int, path: bytes) -> tuple[int, ...]:
+    """Of a path in the page of `position - 1`."""
+    return tuple(np.frombuffer(path, _TOKEN)[position - page_start(position - 1) :].tolist())
+
+
 class Pages:
     """One prompt in one scope, as the index sees it. `end` always means the page of `end - 1`."""
 

@@ -12,7 +12,7 @@ from llamaprefix.core.plan import Piece, Stored
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.errors import StateError, StoreError
-from llamaprefix.store.addresses import Pages, page_start, scope_of
+from llamaprefix.store.addresses import Pages, page_start, scope_of, tokens_after
 from llamaprefix.store.directory import Directory
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
@@ -60,11 +60,8 @@ class DiskTier:
         except StoreError as error:
             log.debug("%s", error)
             return Stored()
-        pieces = [
-            tuple(Piece(row.id, row.address, row.start, row.end) for row in rows)
-            for rows in (chain.blocks, checkpoints)
-        ]
-        return Stored(chain.length, *pieces)
+        beyond = tokens_after(chain.length, chain.blocks[-1].path) if chain.blocks else ()
+        return Stored(chain.length, _pieces(chain.blocks), _pieces(checkpoints), beyond)
 
     def load(self, piece: Piece, use: Callable[[Blob], object]) -> None:
         """A piece that is damaged or refused leaves the store, with all that continues it."""
@@ -222,3 +219,7 @@ class DiskTier:
 
     def _pages(self, namespace: str, tokens: Tokens) -> Pages:
         return Pages(scope_of(self._model, namespace), tokens)
+
+
+def _pieces(rows: list[Row]) -> tuple[Piece, ...]:
+    return tuple(Piece(row.id, row.address, row.start, row.end) for row in rows)

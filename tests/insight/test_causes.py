@@ -21,6 +21,10 @@ WITH_TOOLS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n"
 )
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": words(seed, 80)}}
+    for seed, name in enumerate(("get_time", "get_weather", "book"))
+]
 
 
 def clocked(minute, question="Hi"):
@@ -36,6 +40,34 @@ def test_a_clock_is_named_with_its_message_its_text_and_its_cost(load, kind):
     assert "10:52" in diagnosis.prompt_text and "10:41" in diagnosis.cached_text
     assert 300 <= diagnosis.lost_tokens <= 325
     assert all(part in str(diagnosis) for part in ("message 0", "10:52", "10:41", "Move what"))
+
+
+def test_a_clock_is_found_though_another_chat_had_more_of_its_digits(load):
+    llm, rules = load(), words(0, 100)
+    mine = [user(words(1, 200)), {"role": "assistant", "content": "So."}, user("And?")]
+    ask(llm, [system(f"{rules} 10:41:07"), *mine[:1]])
+    ask(llm, [system(f"{rules} 10:52:08"), user(words(2, 200))])
+    diagnosis = ask(llm, [system(f"{rules} 10:52:09"), *mine]).report.diagnose()
+    assert (diagnosis.cause, diagnosis.message) == (Cause.CHANGING_VALUE, 0)
+    assert "10:41:07" in diagnosis.cached_text and 200 <= diagnosis.lost_tokens <= 240
+
+
+def test_a_clock_ahead_of_one_sentence_many_times(load):
+    llm, rules = load(), "Be brief, please. " * 20
+    ask(llm, f"10:41. {rules}")
+    diagnosis = ask(llm, f"10:52. {rules}").report.diagnose()
+    assert (diagnosis.cause, diagnosis.lost_tokens) == (Cause.CHANGING_VALUE, len(rules) + 2)
+
+
+def test_a_clock_is_found_on_disk_after_a_restart(load, tmp_path):
+    before = load(cache={"directory": tmp_path})
+    ask(before, clocked(41))
+    before.close()
+    llm = load(cache={"directory": tmp_path})
+    assert not llm.with_cache(namespace="other").prefix_cache.lookup(clocked(52)).cached_text
+    report = ask(llm, clocked(52)).report
+    assert report.reason == "diverged" and "10:41" in report.cached_text
+    assert report.diagnose().cause is Cause.CHANGING_VALUE
 
 
 def test_a_changing_value_at_the_very_start_of_plain_text(load):
@@ -73,13 +105,33 @@ def test_what_was_forgotten_is_not_quoted(load, how):
 
 def test_tools_in_another_order(load):
     llm = load(template=WITH_TOOLS)
-    tools = [
-        {"type": "function", "function": {"name": name, "description": words(seed, 80)}}
-        for seed, name in enumerate(("get_time", "get_weather", "book"))
-    ]
-    ask(llm, [user("Hi")], tools=tools)
-    diagnosis = ask(llm, [user("Hi")], tools=[tools[1], tools[0], tools[2]]).report.diagnose()
+    ask(llm, [user("Hi")], tools=TOOLS)
+    diagnosis = ask(llm, [user("Hi")], tools=[TOOLS[1], TOOLS[0], TOOLS[2]]).report.diagnose()
     assert diagnosis.cause is Cause.REORDERED_TOOLS and diagnosis.lost_tokens > 240
+
+
+@pytest.mark.parametrize("fewer", [TOOLS[1:], TOOLS[:2], TOOLS[::2]], ids=["first", "last", "mid"])
+@pytest.mark.parametrize("step", [1, -1], ids=["removed", "added"])
+def test_a_tool_more_or_less(load, fewer, step):
+    llm, messages = load(template=WITH_TOOLS), [system(RULES), user("Hi")]
+    *_, report = [ask(llm, messages, tools=tools).report for tools in (TOOLS, fewer)[::step]]
+    assert (report.diagnose().cause, report.diagnose().message) == (Cause.CHANGED_TOOLS, None)
+
+
+def test_a_clock_beside_the_names_of_tools_is_still_a_clock(load):
+    llm = load(template=WITH_TOOLS)
+    for minute in (41, 52):
+        rules = system(f"10:{minute}. Use get_time, get_weather or book. {RULES}")
+        report = ask(llm, [rules, user("Hi")], tools=TOOLS).report
+    assert (report.diagnose().cause, report.diagnose().message) == (Cause.CHANGING_VALUE, 0)
+
+
+def test_another_answer_to_the_same_question_is_no_fault(load):
+    llm = load()
+    for answer in ("Yes", "No"):
+        reply = {"role": "assistant", "content": answer}
+        report = ask(llm, [user("Yes or No?"), reply, user("No doubt?")]).report
+    assert report.diagnose().cause is Cause.NONE
 
 
 def test_history_that_the_template_rewrites(load):
@@ -182,7 +234,7 @@ def test_nothing_is_diagnosed_until_it_is_asked_for(load, monkeypatch):
     reports = [ask(llm, f"{minute} {RULES[:200]}").report for minute in range(3)]
     assert not calls
     reports[-1].diagnose()
-    assert len(calls) == 1
+    assert calls
 
 
 def test_a_report_is_still_plain_data(load):

@@ -1,6 +1,9 @@
 import html
 import re
+import time
+import types
 
+from llamaprefix.runtime import admission
 from tests.support import Chat, ask, system, text, words
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e"
@@ -10,10 +13,14 @@ def rows(picture):
     return [re.split(r"\s{2,}", line.replace("█", "")) for line in str(picture).split("\n")[2:]]
 
 
-def test_the_tree_has_sizes_tiers_pins_and_hits(load, tmp_path):
+def test_the_tree_has_sizes_tiers_pins_and_hits(load, tmp_path, monkeypatch):
+    clock = types.SimpleNamespace(perf_counter=time.perf_counter, monotonic=lambda: now)
+    monkeypatch.setattr(admission, "time", clock)
+    now = 0
     llm = load(cache={"directory": tmp_path})
     llm.prefix_cache.pin(text(0, 100))
     for seed, length in ((1, 50), (2, 30), (2, 30)):
+        now += 100
         ask(llm, text(0, 100) + text(seed, length), 1)
     llm.prefix_cache.flush()
     picture = llm.prefix_cache.picture()
@@ -22,7 +29,7 @@ def test_the_tree_has_sizes_tiers_pins_and_hits(load, tmp_path):
         ["namespace ''"],
         ["└─ 0 to 100", "100", "engine, RAM, disk, pinned", "3", "just now"],
         ["├─ 100 to 130", "30", "engine, RAM, disk", "1", "just now"],
-        ["└─ 100 to 150", "50", "RAM, disk", "0", "2 requests ago"],
+        ["└─ 100 to 150", "50", "RAM, disk", "0", "3 min ago"],
     ]
     cells = re.findall(r"<td[^>]*>([^<]+)</td>", picture._repr_html_())
     assert [html.unescape(cell).strip() for cell in cells] == [

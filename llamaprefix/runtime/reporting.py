@@ -5,30 +5,41 @@ from __future__ import annotations
 import numpy as np
 
 from llamaprefix.core.plan import Plan
-from llamaprefix.core.tokens import NO_TOKENS
-from llamaprefix.insight.causes import Reader
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.insight.causes import Evidence, Reader
 from llamaprefix.report import Reason, Report
 from llamaprefix.runtime.evidence import OtherPaths
+from llamaprefix.runtime.guard import Guard
 from llamaprefix.runtime.job import Job
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
 
 
-def explain(
-    plan: Plan, job: Job, others: OtherPaths, reader: Reader, *, on_disk: int, cut_seen: bool
-) -> Report:
-    """Call it before the plan is applied. `cut_seen` says that a shift would have helped."""
+def report_on(
+    plan: Plan, job: Job, guard: Guard, namespace: str, reader: Reader
+) -> tuple[Report, Evidence]:
+    """Call it before the plan is applied."""
+    others, executor = OtherPaths(guard, namespace), guard.executor
+    if not plan.shift and plan.stored.length > plan.match.length:
+        others.latest = [np.array(plan.stored.beyond, np.int32)]
+    elif not plan.shift:
+        others.note(plan.match, executor.tree.roots.get(namespace))
+    budget = "disk" if executor.disk else "ram" if executor.ram.budget else "pool_tokens"
+    evidence = Evidence(job.tokens.copy(), others, 0, budget, reader)
+    return _report(plan, job, others.latest, reader), evidence
+
+
+def _report(plan: Plan, job: Job, parted_from: list[Tokens], reader: Reader) -> Report:
     length, shift = len(job.tokens), plan.shift
-    matched = plan.reused if shift else max(plan.match.length, on_disk)
+    matched = plan.reused if shift else max(plan.match.length, plan.stored.length)
     unmoved = shift.start if shift else plan.resume
     held = min(plan.held, unmoved)
-    parts_in_tree = not shift and plan.match.length == matched < length
-    parted_from = others.latest[:_TOKENS_AFTER] if parts_in_tree and matched else []
+    parted_from = parted_from[:_TOKENS_AFTER] if 0 < matched < length else []
     other_way, text = np.concatenate([NO_TOKENS, *parted_from])[:_TOKENS_AFTER], reader.text
 
     if not job.reuse:
         reason = Reason.REUSE_OFF
-    elif cut_seen and shift is None:
+    elif job.was_cut and shift is None:
         reason = Reason.CANNOT_SHIFT
     elif plan.reused < min(matched, job.limit):
         reason = Reason.NO_CHECKPOINT
