@@ -9,6 +9,8 @@ from typing import Any
 
 from llamaprefix import Llama
 
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
 model, *paths = sys.argv[1:]
 llm = Llama(model, n_ctx=8192, verbose=False)
 

@@ -30,7 +30,7 @@ def explain(
         bool, typer.Option("--transcripts", help="Each entry is a whole chat: replay every turn.")
     ] = False,
     capacity_tokens: Annotated[
-        int, typer.Option(min=0, max=2**40, help="How many tokens the cache holds.")
+        int, typer.Option(min=1, max=2**40, help="How many tokens RAM holds.")
     ] = 2_000_000,
     n_ctx: Annotated[int, typer.Option(min=1, help="As deployed; it spaces checkpoints.")] = 8192,
     chat_format: Annotated[str | None, typer.Option(help="Default: the model's template.")] = None,
@@ -49,6 +49,10 @@ def explain(
         for request in track(requests, "Replaying", console=notes, transient=True):
             replay.serve(request)
     findings = replay.findings
+    if not findings.has_replies:
+        notes.print("The log has no replies, so they count as new text; real reuse is higher.")
+    if findings.renders_tools is False:
+        notes.print("The model's template ignores tools.")
     (_print_json if as_json else _print)(findings)
     if findings.hit_rate < min_hit_rate:
         notes.print(f"The hit rate, {findings.hit_rate:.4f}, is below {min_hit_rate}.")
@@ -57,14 +61,14 @@ def explain(
 
 def _print(findings: Findings) -> None:
     lines = [
-        f"{findings.requests:,} requests reuse {findings.cached_tokens:,} of "
-        f"{findings.prompt_tokens:,} prompt tokens: {findings.hit_rate:.1%}."
+        f"Reused {findings.cached_tokens:,} of {findings.prompt_tokens:,} prompt tokens "
+        f"in {_requests(findings.requests)}: {findings.hit_rate:.1%}."
     ]
     for number, finding in enumerate(findings.ranked(), 1):
         example = finding.example
         lines += [
             "",
-            f"{number}. {finding.lost_tokens:,} tokens lost in {finding.requests:,} requests: "
+            f"{number}. {finding.lost_tokens:,} tokens lost in {_requests(finding.requests)}: "
             f"{example._because}.",
             f"   Worst:  {printable(finding.place)}",
         ]
@@ -74,6 +78,10 @@ def _print(findings: Findings) -> None:
     if not findings.ranked():
         lines.append("The rest is new text.")
     out.print("\n".join(lines), soft_wrap=True)
+
+
+def _requests(count: int) -> str:
+    return f"{count:,} request{'s' * (count != 1)}"
 
 
 def _print_json(findings: Findings) -> None:

@@ -14,7 +14,7 @@ import typer
 from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
 from llamaprefix.config import parse_size
-from llamaprefix.serve.settings import N_CTX, Settings
+from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Settings
 
 if TYPE_CHECKING:
     from llamaprefix.serve.service import Service
@@ -40,7 +40,7 @@ def serve(
     ] = None,
     max_queue: Annotated[
         int, _option("Server", "With so many in flight, a request gets 429.", min=1)
-    ] = 128,
+    ] = MAX_QUEUE,
     n_ctx: Annotated[int, _option("Model", "The most tokens in one request.", min=1)] = N_CTX,
     n_threads: Annotated[
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
@@ -79,7 +79,7 @@ def serve(
     with ExitStack() as stack, failing_as("can't serve"):
         llama = {
             "n_ctx": n_ctx,
-            "n_threads": n_threads,
+            "n_threads": n_threads or (1 if ray_address else None),  # what a replica reserves
             "n_batch": n_batch,
             "n_gpu_layers": n_gpu_layers,
             "flash_attn": flash_attn,
@@ -99,8 +99,8 @@ def serve(
             "overflow": "trim" if trim else "error",
             "deterministic": deterministic,
         }
-        keys, neighbours = tuple(api_key or ()), 1 if ray_address else replicas or 1
-        settings = Settings(str(model.absolute()), llama, cache, len(keys), neighbours)
+        keys = tuple(api_key or ())
+        settings = Settings(str(model.absolute()), llama, cache, len(keys), replicas or 1)
         rules = Rules(
             api_keys=keys,
             metrics_key=metrics_key,
@@ -114,8 +114,9 @@ def serve(
         else:
             service = _in_process(stack, settings)
         address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}/v1"
-        notes.print(f"Serving {printable(model.stem)} at {printable(url)}", soft_wrap=True)
+        url = f"http://{address}:{listener.getsockname()[1]}"
+        greeting = f"Serving {model.stem} at {url}/v1, with a picture of the cache at {url}/cache"
+        notes.print(printable(greeting), soft_wrap=True)
         app = make_app(service, rules)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
         uvicorn.Server(config).run([listener])

@@ -20,6 +20,7 @@ RUNNING_TOKENS = 128  # what each request in a queue costs a newcomer, beyond it
 # Only this share of a queued prompt counts: it is read in chunks beside the newcomer, while
 # decoding a prefix again elsewhere delays others too, and takes room from their chats.
 _PROMPT_SHARE = 0.125
+_MOST_ROOM = 256  # to fill the replicas evenly, a request gives up at most so many cached tokens
 _REMEMBERED = 2**16  # fingerprints, in each of the router's own tables
 _REPORTS = 2  # a choice is remembered until so many reports have come since
 _FEW_FORKS = 3  # a prefix that more requests part from is worth having on every replica
@@ -37,7 +38,7 @@ class _Replica:
     held: frozenset[int] = frozenset()
     reports: int = 0
     sent: dict[int, int] = field(default_factory=dict)  # and the reports that had come by then
-    queue: dict[Hashable, tuple[Route, int]] = field(default_factory=dict)  # with tokens missing
+    queue: dict[Hashable, tuple[Route, float]] = field(default_factory=dict)  # with tokens missing
     filled: float = 0.0  # new tokens that it was sent of late
 
     def depth(self, prints: Sequence[int]) -> int:
@@ -49,7 +50,9 @@ class _Replica:
 
 
 class Router(Generic[R]):
-    def __init__(self) -> None:
+    def __init__(self, stride: float = STRIDE) -> None:
+        """`stride` is the tokens that a fingerprint stands for."""
+        self._stride = stride
         self._replicas: dict[R, _Replica] = {}
         self._ended: dict[Hashable, int] = {}  # Ray may tell of an end before the sending
         self._forks: dict[int, int] = {}  # how many new ways have gone on from a fingerprint
@@ -64,14 +67,16 @@ class Router(Generic[R]):
         """The replicas, best first. `running` counts requests that other routers sent, too."""
         self._replicas = {name: self._replicas.get(name) or _Replica() for name in running}
         mean = sum(each.filled for each in self._replicas.values()) / len(running) or 1.0
-        missing = self._missing(route)
+        by_depth = self._missing(route)
+        missing = {n: by_depth[each.depth(route.prints)] for n, each in self._replicas.items()}
+        room = min(_MOST_ROOM, *missing.values())
 
         def cost(name: R) -> tuple[float, float]:
             replica = self._replicas[name]
-            price = 1 + min(1.0, replica.filled / mean - 1) / 2  # room is dearer where more went
+            rent = room * min(1.0, replica.filled / mean - 1) / 2  # dearer where more went
             queue = _PROMPT_SHARE * sum(tokens for _, tokens in replica.queue.values())
             queue += RUNNING_TOKENS * max(running[name], len(replica.queue))
-            return price * missing[replica.depth(route.prints)] + queue, replica.filled
+            return missing[name] + queue + rent, replica.filled
 
         return sorted(running, key=cost)
 
@@ -82,7 +87,7 @@ class Router(Generic[R]):
             parting = route.prints[known - 1]
             self._forks[parting] = self._forks.pop(parting, 0) + 1
             _trim(self._forks)
-        missing = route.length - STRIDE * replica.depth(route.prints)
+        missing = route.length - self._stride * replica.depth(route.prints)
         for each in self._replicas.values():
             each.filled *= _FADE ** (1 / math.sqrt(len(self._replicas)))
         replica.filled += missing
@@ -101,8 +106,8 @@ class Router(Generic[R]):
         """For each depth that a replica may have, what the rest costs. A much shared prefix costs
         little, or one system prompt would draw every chat to the replica that saw it first."""
         forks = itertools.accumulate((self._forks.get(p, 0) for p in reversed(route.prints)), max)
-        weights = (STRIDE * (_FEW_FORKS / max(_FEW_FORKS, count)) ** 2 for count in forks)
-        tail = float(route.length - STRIDE * len(route.prints))
+        weights = (self._stride * (_FEW_FORKS / max(_FEW_FORKS, count)) ** 2 for count in forks)
+        tail = max(0.0, route.length - self._stride * len(route.prints))
         return list(itertools.accumulate(weights, initial=tail))[::-1]
 
 

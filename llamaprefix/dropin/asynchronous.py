@@ -33,6 +33,9 @@ class AsyncLlama:
 
     def with_cache(self, **options: Any) -> Self:
         """As `Llama.with_cache`. Callbacks run on a worker thread."""
+        for name, value in options.items():
+            if inspect.iscoroutinefunction(value):
+                raise ConfigError(f"{name} runs on a worker thread, so it can't be async")
         other = copy.copy(self)
         other.llm = self.llm.with_cache(**options)
         return other

@@ -89,7 +89,7 @@ class Llama(Views):
                 Options(), self._prefix_frames.latest, inherit=False
             )
             loaded.backend = self._prefix_frames.backend = backend
-            self.tokenizer_ = kwargs.get("tokenizer") or self.tokenizer()
+            self.tokenizer_ = kwargs.get("tokenizer") or tokenizer
 
     @property
     def prefix_cache(self) -> PrefixCache | Any:

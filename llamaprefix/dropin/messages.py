@@ -1,4 +1,4 @@
-"""OpenAI's messages as chat templates expect them."""
+"""OpenAI's messages and prompts as `Llama` and its templates expect them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def for_template(message: Mapping[str, Any]) -> dict[str, Any]:
         plain["tool_calls"] = [_with_object(call) for call in plain["tool_calls"]]
     role = "system" if plain["role"] == "developer" else plain["role"]
     return plain | {"role": role, "content": content}
+
+
+def one_prompt(prompt: Any) -> Any:
+    """Some clients send a list of one prompt."""
+    is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list)
+    return prompt[0] if is_wrapped else prompt
 
 
 def _with_object(call: dict[str, Any]) -> dict[str, Any]:

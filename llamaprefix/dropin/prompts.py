@@ -27,7 +27,7 @@ _REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistan
 _CONTINUATIONS = ([_USER], [_OTHER_USER], [_REPLY, _USER], [_OTHER_REPLY, _USER])
 NEXT_TURNS: Sequence[Messages] = ([], [_USER], [_REPLY, _USER])
 Render = Callable[[Messages], Tokens]
-REFUSALS = (ValueError, TypeError, KeyError, jinja2.TemplateError)
+REFUSALS = (ValueError, TypeError, LookupError, RecursionError, jinja2.TemplateError)
 
 
 class Rendered(BaseException):

@@ -42,10 +42,10 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
         file.seek(len(head) - len(body))
         prefix = "item" if body.lstrip().startswith(b"[") else ""
         try:
-            values = ijson.items(file, prefix, multiple_values=True, use_float=True)
+            values = ijson.items(file, prefix, multiple_values=True)  # use_float refuses 2**63
             for number, value in enumerate(values if body.strip() else (), 1):
-                yield f"{path}, item {number}", value
-        except (ijson.JSONError, UnicodeDecodeError) as error:
+                yield f"{path}, item {number}", json.loads(json.dumps(value, default=float))
+        except (ijson.JSONError, ValueError, RecursionError) as error:
             cause = str(error).partition("\n")[0]
             raise ValueError(f"{path}, item {number + 1} is not valid JSON: {cause}") from error
     if not number:
@@ -54,7 +54,7 @@ def json_values(path: Path) -> Iterator[tuple[str, Any]]:
 
 def as_text(place: str, data: bytes) -> str:
     if b"\0" in data:
-        raise ValueError(f"{place} has NUL bytes, as UTF-16 does; save it as UTF-8")
+        raise ValueError(f"{place} has NUL bytes, as UTF-16 and gzip do; save it as UTF-8")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:

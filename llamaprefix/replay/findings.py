@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-import jinja2
 import numpy as np
 
 from llamaprefix.core.branch import Cursor
 from llamaprefix.diagnosis import Cause, Diagnosis
+from llamaprefix.dropin.prompts import REFUSALS
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.engine.costs import Costs
 from llamaprefix.insight.causes import diagnose
@@ -34,6 +34,8 @@ class Findings:
     requests: int = 0
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    has_replies: bool = False
+    renders_tools: bool | None = None  # None until a request has tools
     _found: dict[tuple[Cause, bool], Finding] = field(default_factory=dict)
 
     @property
@@ -66,7 +68,7 @@ class Replay:
     def serve(self, request: Logged) -> None:
         try:
             job, reply = self._job(request)
-        except (ValueError, TypeError, LookupError, RecursionError, jinja2.TemplateError) as error:
+        except REFUSALS as error:
             raise ValueError(f"{request.place}: {error}") from error
         cursor, length = Cursor(request.namespace), len(job.tokens)
         self._scheduler.evaluate(cursor, job)
@@ -77,6 +79,7 @@ class Replay:
         self.findings.prompt_tokens += length
         self.findings.cached_tokens += job.report.cached_tokens
         if reply:
+            self.findings.has_replies = True
             tokens = np.concatenate([job.tokens, np.array(reply, np.int32)])
             self._scheduler.evaluate(cursor, Job(tokens=tokens, position=length, limit=length))
         self._scheduler.guard.finish(cursor)
@@ -87,6 +90,9 @@ class Replay:
         reply = vocabulary.reader.tokenize(request.reply.encode(), add_bos=False)
         if not 0 < len(tokens) <= MOST_TOKENS - len(reply):
             raise ValueError(f"a request must have from 1 to {MOST_TOKENS:,} tokens")
+        if request.tools and request.is_chat and self.findings.renders_tools is None:
+            without = vocabulary.tokens(request.prompt)
+            self.findings.renders_tools = not np.array_equal(tokens, without)
         job = Job(tokens=tokens, limit=len(tokens) - 1, is_prompt=True)
         if request.is_chat and self._memory.needs_checkpoints:
             job.stable = vocabulary.stable_length(request.prompt, request.tools)

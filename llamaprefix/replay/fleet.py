@@ -10,7 +10,8 @@ import heapq
 import random
 from dataclasses import dataclass
 
-from llamaprefix.core.routing import Router
+from llamaprefix.core.routing import STRIDE, Route, Router
+from llamaprefix.core.span import BLOCK_TOKENS
 from llamaprefix.replay.policies import token_cache
 from llamaprefix.replay.trace import Trace
 from llamaprefix.runtime.fingerprints import digest, route_of
@@ -27,7 +28,7 @@ class Outcome:
 def replay_on(trace: Trace, capacity: int, replicas: int, *, by_prefix: bool) -> Outcome:
     """`capacity` is for all of them. The other rule is Ray's own: the less busy of two."""
     caches = [token_cache(trace, capacity // replicas) for _ in range(replicas)]
-    router, rng = Router[int](), random.Random(0)
+    router, rng = Router[int](STRIDE * trace.block_tokens / BLOCK_TOKENS), random.Random(0)
     times = [prompt.seconds for prompt in trace.prompts]
     seconds_a_token = (max(times) - min(times)) * replicas / sum(p.length for p in trace.prompts)
     running, free_at = dict.fromkeys(range(replicas), 0), [0.0] * replicas
@@ -44,7 +45,7 @@ def replay_on(trace: Trace, capacity: int, replicas: int, *, by_prefix: bool) ->
                 reported = prompt.seconds
                 for replica, cache in enumerate(caches):
                     router.report(replica, digest(cache.scheduler.guard))
-            route = route_of("", pages)
+            route = Route(route_of("", pages).prints, prompt.length)
             router.sent(replica := router.rank(route, running)[0], number, route)
         else:
             replica = min(rng.sample(range(replicas), min(2, replicas)), key=running.__getitem__)

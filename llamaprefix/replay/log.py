@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llamaprefix.dropin.messages import for_template
-from llamaprefix.replay.files import json_values
+from llamaprefix.dropin.messages import for_template, one_prompt
+from llamaprefix.replay.files import json_values, parse_json
 
 _WRAPPERS = ("request", "body")
 
@@ -31,18 +31,17 @@ def read_log(path: Path, *, transcripts: bool) -> Iterator[Logged]:
 
 
 def _request(place: str, value: Any) -> Logged:
-    body = value
-    if isinstance(value, dict):
-        body = next((value[name] for name in _WRAPPERS if isinstance(value.get(name), dict)), value)
+    body = _unwrapped(place, {"messages": value} if isinstance(value, list) else value)
     if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
         raise ValueError(f"{place} must be an object with 'messages' or 'prompt'")
     for name, kind, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
         if not isinstance(body.get(name), kind | None):
             raise ValueError(f"{place}: '{name}' must be {noun}")
     is_chat = bool(body.get("messages"))
-    prompt = _messages(place, body["messages"]) if is_chat else body["prompt"]
+    prompt = _messages(place, body["messages"]) if is_chat else one_prompt(body["prompt"])
     namespace = body.get("cache_salt") or ""
-    return Logged(place, prompt, is_chat, body.get("tools"), namespace, _reply(value))
+    response = value.get("response") if isinstance(value, dict) else None
+    return Logged(place, prompt, is_chat, body.get("tools"), namespace, _reply(place, response))
 
 
 def _messages(place: str, messages: Any) -> list[dict[str, Any]]:
@@ -59,11 +58,23 @@ def _messages(place: str, messages: Any) -> list[dict[str, Any]]:
     return plain
 
 
-def _reply(entry: dict[str, Any]) -> str:
-    match entry.get("response"):
+def _reply(place: str, response: Any) -> str:
+    match _unwrapped(place, response):
         case {"choices": [{"message": {"content": str(text)}} | {"text": str(text)}, *_]}:
             return text
+        case str(text) | {"content": str(text)} | {"message": {"content": str(text)}}:
+            return text
     return ""
+
+
+def _unwrapped(place: str, value: Any) -> Any:
+    for name in _WRAPPERS:
+        inner = value.get(name) if isinstance(value, dict) else None
+        if isinstance(inner, str) and inner.lstrip().startswith("{"):
+            inner = parse_json(f"{place}: '{name}'", inner)
+        if isinstance(inner, dict):
+            value = inner
+    return value
 
 
 def _turns(chat: Logged) -> Iterator[Logged]:

@@ -57,6 +57,8 @@ def read_trace(path: Path, block_tokens: int = 512) -> Trace:
 def _fields(place: str, record: Any, block_tokens: int) -> tuple[int, list[int], float]:
     if not isinstance(record, dict):
         raise ValueError(f"{place} must be an object with input_length and hash_ids")
+    if "hash_ids" not in record and ("messages" in record or "prompt" in record):
+        raise ValueError(f"{place} is a request, not a line of a trace; see `llamaprefix explain`")
     length, ids = record.get("input_length"), record.get("hash_ids")
     if type(length) is not int or length < 1:
         raise ValueError(f"{place}: input_length must be a whole number of at least 1")

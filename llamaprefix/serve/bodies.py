@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from llamaprefix.dropin.messages import for_template
+from llamaprefix.dropin.messages import for_template, one_prompt
 
 _Text = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
@@ -135,14 +135,8 @@ class Generation(Prompted, Sampling):
     n: Literal[1] | None = None
 
 
-def _unwrap(prompt: Any) -> Any:
-    """Some clients send a list of one prompt."""
-    is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list)
-    return prompt[0] if is_wrapped else prompt
-
-
 class Completion(Generation):
-    prompt: Annotated[str | list[int], BeforeValidator(_unwrap)]
+    prompt: Annotated[str | list[int], BeforeValidator(one_prompt)]
     messages: None = None
     tools: None = None
     logprobs: None = None
@@ -156,3 +150,8 @@ class Chat(Generation):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tool_choice: Tool | Literal["none", "auto", "required"] | None = None
     logprobs: Literal[False] | None = None
+
+    @model_validator(mode="after")
+    def _has_one_limit(self) -> Self:
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self

@@ -16,6 +16,7 @@ from llamaprefix.errors import ConfigError
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Tenant
+from llamaprefix.serve.settings import MAX_QUEUE
 
 _OPEN_PATHS = ("/health", "/openapi.json", "/cache")
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
@@ -28,7 +29,7 @@ class Rules:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     metrics_key: str | None = field(default=None, repr=False)
     max_body: int
-    max_queue: int = 128  # requests that are running or waiting
+    max_queue: int = MAX_QUEUE  # requests that are running or waiting
     is_local: bool = False  # it listens on loopback only
 
     def __post_init__(self) -> None:

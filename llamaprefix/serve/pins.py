@@ -38,7 +38,8 @@ class PinBoard(Generic[T]):
                 pin.release()
                 limit = f"a client may pin {MOST_PINS} prefixes and {self._share:,} bytes"
                 raise Refusal(409, f"{limit}; unpin one, or raise --ram", body.field)
-            self.release(tenant, body)
+            if key in self._pins:
+                self._pins[key][0].release()
             self._pins[key] = pin, body
 
     def release(self, tenant: T, body: Prompted) -> bool:

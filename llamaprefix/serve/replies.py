@@ -7,9 +7,8 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-import jinja2
-
 from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.prompts import REFUSALS
 from llamaprefix.engine.validation import check_bias
 from llamaprefix.errors import ClosedError, PinError, SamplingError, StateError, StoreError
 from llamaprefix.serve import tool_calls
@@ -35,8 +34,6 @@ def replies(llm: Llama, body: Generation, model: str, constraints: Constraints) 
         names: set[str] = set()
         reply: Any
         if isinstance(body, Chat):
-            if body.max_completion_tokens:
-                arguments["max_tokens"] = body.max_completion_tokens
             if tools and body.tool_choice != "none":
                 names = {tool["function"]["name"] for tool in tools}
             reply = llm.create_chat_completion(prompt, tools=tools, **arguments)
@@ -62,7 +59,7 @@ def refusing(prompt_field: str) -> Iterator[None]:
         raise Refusal(409, str(error), prompt_field) from error
     except (ClosedError, StateError, StoreError) as error:
         raise Refusal(503, str(error)) from error
-    except (ValueError, TypeError, LookupError, RecursionError, jinja2.TemplateError) as error:
+    except REFUSALS as error:
         code = "context_length_exceeded" if "exceed context window" in str(error) else None
         raise Refusal(400, str(error), prompt_field, code) from error
 

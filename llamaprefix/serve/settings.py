@@ -10,7 +10,7 @@ from llamaprefix.config import as_config
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.dropin.prompts import require_plain_format
 
-N_CTX = 8192
+N_CTX, MAX_QUEUE = 8192, 128
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
 
 

@@ -41,8 +41,12 @@ def assert_decodes_at_most(llm: Llama, tokens: int) -> Iterator[None]:
     before = engine.decoded
     with _watching(backend, _Witness(keeps_logits=False)) as witness:
         yield
-    if (decoded := engine.decoded - before) > tokens:
+    if (decoded := engine.decoded - before) == 0 < tokens:
+        raise AssertionError("Nothing was decoded in the block. Read its stream, or expect 0.")
+    if decoded > tokens:
         headline = f"{decoded:,} tokens were decoded, but at most {tokens:,} should have been."
+        if witness.reports and (rest := decoded - sum(r.decoded_tokens for r in witness.reports)):
+            headline += f" Replies and warming took {rest:,} of them."
         raise AssertionError(_with_reports(headline, witness.reports))
 
 

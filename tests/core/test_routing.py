@@ -50,6 +50,12 @@ def test_a_request_gives_way_only_to_a_queue_that_costs_more_than_decoding():
     assert router.rank(again, IDLE)[0] == home
 
 
+def test_an_idle_replica_keeps_its_chat_however_much_is_new():
+    router = Router()
+    home = send(router, route((1, 400)))
+    assert router.rank(route((1, 400), (2, 5000)), IDLE)[0] == home
+
+
 def test_reports_overrule_old_choices_but_not_the_latest():
     router, chat = Router(), route((1, 1000))
     assert send(router, chat) == "a"

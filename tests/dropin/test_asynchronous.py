@@ -13,7 +13,7 @@ def settle(llm):
     until(lambda: llm._prefix_loaded.lifetime._users == 0)
 
 
-@pytest.mark.parametrize("cache", [None, False])
+@pytest.mark.parametrize("cache", [{"parallel": 1}, False])
 def test_replies_and_streams_are_stock_s(load, cache):
     arguments = {"max_tokens": 9, "seed": 3, "temperature": 1}
     chats = [[user(words(seed, 30))] for seed in range(6)]
@@ -35,6 +35,11 @@ def test_replies_and_streams_are_stock_s(load, cache):
     asyncio.run(main(AsyncLlama(load(cache=cache))))
 
 
+def test_an_async_callback_is_refused(load):
+    with pytest.raises(ConfigError, match=r"on_report .* can't be async"):
+        AsyncLlama(load()).with_cache(on_report=asyncio.sleep)
+
+
 def test_tasks_share_decodes(load):
     llm, widths = load(), []
 
@@ -43,7 +48,11 @@ def test_tasks_share_decodes(load):
         return real(ctx, batch)
 
     async def main(llm):
-        await asyncio.gather(*(llm(text(seed, 5), max_tokens=60, **NO_END) for seed in range(8)))
+        guard = llm.llm._prefix_loaded.backend.guard
+        with guard.lock:
+            tasks = asyncio.gather(*(llm(text(seed, 5), **NO_END) for seed in range(8)))
+            await asyncio.to_thread(until, lambda: len(guard.lobby.waiting()) == 8)
+        await tasks
 
     with wrapped("llama_decode", note):
         asyncio.run(main(AsyncLlama(llm)))

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 from llamaprefix.cli import app
 from llamaprefix.replay.log import read_log
 from llamaprefix.testing import KINDS, tiny_model
+from tests.insight.test_causes import TOOLS, WITH_TOOLS
 from tests.runtime.test_reuse import THINKING
 from tests.support import Meter, system, user, words
 
@@ -80,14 +81,37 @@ def test_logged_replies_count_as_cached(explain):
 
 
 @pytest.mark.parametrize(
+    "response",
+    [
+        "Yes",
+        {"role": "assistant", "content": "Yes"},
+        {"status_code": 200, "body": {"choices": [{"text": "Yes"}]}},
+    ],
+    ids=["text", "message", "batch"],
+)
+def test_a_reply_as_people_log_it(explain, response):
+    result = explain(jsonl([{"prompt": ["So? "], "response": response}, {"prompt": "So? Yes!"}]))
+    assert "Reused 7 of 12" in result.stdout and "no replies" not in result.stderr
+
+
+def test_what_the_prediction_could_not_see_is_said(explain):
+    log = jsonl([{"messages": [user("Hi")], "tools": TOOLS}])
+    assert all(note in explain(log).stderr for note in ("no replies", "ignores tools"))
+    assert "tools" not in explain(log, model=tiny_model(chat_template=WITH_TOOLS)).stderr
+
+
+@pytest.mark.parametrize(
     ("name", "data"),
     [
         ("log.jsonl", "\ufeff" + jsonl(requests()).replace("\n", "\r\n\r\n")),
         ("LOG.JSON", "\ufeff\n" + json.dumps(requests(), indent=2)),
         ("log.json", jsonl(requests())),
         ("batch.txt", jsonl({"custom_id": "1", "body": each} for each in requests())),
+        ("log.json", json.dumps([each | {"seed": 2**64, "top_p": 0.5} for each in requests()])),
+        ("log.jsonl", jsonl({"request": {"body": json.dumps(each)}} for each in requests())),
+        ("log.jsonl", jsonl(each["messages"] for each in requests())),
     ],
-    ids=["windows", "array", "lines", "batch"],
+    ids=["windows", "array", "lines", "batch", "numbers", "proxy", "bare"],
 )
 def test_a_log_as_people_save_it(explain, name, data):
     assert explain(data, "--json", name=name).stdout == explain(jsonl(requests()), "--json").stdout

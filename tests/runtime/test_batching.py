@@ -21,6 +21,7 @@ def _patient(monkeypatch):
     monkeypatch.setattr(seating, "_LATE_SECONDS", 5)
     monkeypatch.setattr(seating, "_AWAY_SECONDS", 5)
     monkeypatch.setattr(seating, "TURN_SECONDS", WAIT)
+    monkeypatch.setattr(decoding, "_CHUNK_SECONDS", WAIT)
 
 
 @contextlib.contextmanager
@@ -169,7 +170,8 @@ def test_those_who_wait_are_not_planned_again_at_every_token(load, monkeypatch):
     assert len(plans) < 12
 
 
-def test_what_is_cached_goes_first(load):
+def test_what_is_cached_goes_first(load, monkeypatch):
+    monkeypatch.setattr(seating, "TOKENS_PER_SECOND", 1)  # as if they had come at one moment
     llm = load(cache={"parallel": 1})
     cold, half, cached = text(1, 900), text(2, 900), text(3, 900)
     llm.prefix_cache.warm(half[:450])

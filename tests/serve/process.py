@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -56,6 +57,14 @@ class Server:
     def metric(self, name, key=None, **labels):
         wanted = (s for s in self.samples(key) if s.name == f"llamaprefix_{name}")
         return sum(s.value for s in wanted if labels.items() <= s.labels.items())
+
+    def settled(self, name, key=None):
+        """The metric, once it has stood still for a while."""
+        last = None
+        while (value := self.metric(name, key)) != last:
+            last = value
+            time.sleep(0.5)
+        return value
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import json
 import socket
 import subprocess
 import sys
-import time
 
 import pytest
 from fastapi.testclient import TestClient
@@ -136,9 +135,7 @@ def test_a_full_queue_is_a_429_and_a_client_that_leaves_stops_its_work(stream):
             status, reply = server.send("/v1/completions", {"prompt": "a"})
             assert (status, reply["error"]["type"]) == (429, "rate_limit_error")
         until(lambda: server.metric("requests_in_flight") == 0)
-        held = server.metric("cache_engine_tokens")
-        time.sleep(0.3)
-        assert server.metric("cache_engine_tokens") <= held + 2 < 7000
+        assert server.settled("cache_engine_tokens") < 7000
         assert server.send("/v1/completions", {"prompt": "a"})[0] == 200
         assert server.send("/cache/pin", {"prompt": "no RAM"})[0] == 409
         assert "Traceback" not in server.log

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.serve.process import serving
-from tests.support import optional, words
+from tests.support import WAIT, optional, words
 
 HOSTILE = "<img src=x onerror='document.title=1'><script>document.title=1</script>"
 
@@ -24,6 +24,7 @@ def page():
 
 def test_the_page_follows_the_cache_and_shows_a_key_only_its_own(page):
     expect = optional("playwright.sync_api").expect
+    expect.set_options(timeout=1000 * WAIT)
     with serving("--api-key", "red", "--api-key", "blue") as server:
         server.send("/cache/pin", {"prompt": HOSTILE, "cache_salt": HOSTILE}, "red")
         server.send("/cache/warm", {"prompt": "blue's secret"}, "blue")

@@ -1,17 +1,19 @@
 """Two replicas on a real local Ray."""
 
+import contextlib
 import ipaddress
-import os
-import subprocess
-import sys
+from array import array
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import openai
 import pytest
 
-from llamaprefix.testing import tiny_model
+from llamaprefix.core.routing import Router
+from llamaprefix.runtime.fingerprints import route_of
 from tests.serve.process import serving
-from tests.support import EOS, WAIT, optional, stock, system, until, user, words
+from tests.support import EOS, WAIT, optional, stock, system, text, until, user, words
 
 pytestmark = pytest.mark.xdist_group("ray")
 RULES = system(words(0, 400))
@@ -99,24 +101,26 @@ def test_a_client_that_leaves_stops_its_replica(server):
     stream = chat(server.client("red"), [user("Leaving")], max_tokens=8000, stream=True)
     next(stream)
     stream.close()
-    held = [None]
-    until(
-        lambda: (
-            held.append(sum(by_replica(server, "engine_tokens").values())) or held[-1] == held[-2]
-        )
-    )
-    _, picture = server.send("/cache/picture", key="red")
-    assert " to 8,0" not in picture and server.metric("requests_in_flight", "all") == 0
+    until(lambda: server.metric("requests_in_flight", "all") == 0)
+    server.settled("cache_engine_tokens", "all")
+    assert " to 8,0" not in server.send("/cache/picture", key="red")[1]
 
 
 def test_the_local_ray_keeps_to_loopback(server, psutil):
-    parent = psutil.Process(server.process.pid)
+    parent, ends = psutil.Process(server.process.pid), []
     for process in (parent, *parent.children(recursive=True)):
-        assert not any(part.endswith("dashboard.py") for part in process.cmdline())
-        for connection in process.net_connections("inet"):
-            for end in filter(None, (connection.laddr, connection.raddr)):
-                address = ipaddress.ip_address(end.ip.removeprefix("::ffff:"))
-                assert address.is_loopback, (process.cmdline()[:2], connection)
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends idle workers
+            assert not any(part.endswith("dashboard.py") for part in process.cmdline())
+            ends += (end for c in process.net_connections("inet") for end in (c.laddr, c.raddr))
+    addresses = {end.ip.removeprefix("::ffff:") for end in ends if end}
+    assert {ipaddress.ip_address(each).is_loopback for each in addresses} == {True}, addresses
+
+
+def replica_processes(server, psutil):
+    for process in psutil.Process(server.process.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if "ServeReplica" in " ".join(process.cmdline()):
+                yield process
 
 
 def test_when_a_replica_dies_its_stream_says_so_and_its_chats_are_restored(server, psutil):
@@ -125,10 +129,9 @@ def test_when_a_replica_dies_its_stream_says_so_and_its_chats_are_restored(serve
     for messages in chats:
         chat(client, messages)
     server.send("/cache/pin", pinned, "red")
+    server.settled("cache_disk_bytes", "all")
+    victim, names = next(replica_processes(server, psutil)), set(by_replica(server, "entries"))
     streams = [chat(client, [user(f"{n}")], max_tokens=8000, stream=True) for n in range(4)]
-    family = psutil.Process(server.process.pid).children(recursive=True)
-    victim = next(p for p in family if "ServeReplica" in " ".join(p.cmdline()))
-    names = set(by_replica(server, "entries"))
     victim.kill()
 
     def error_of(stream):
@@ -145,39 +148,25 @@ def test_when_a_replica_dies_its_stream_says_so_and_its_chats_are_restored(serve
     until(lambda: server.send("/cache/picture", key="red")[1].count(", pinned") == 2)
 
 
-BUILT = """
-import socket, sys, openai, yaml
-from ray import serve
-from llamaprefix.serve.ray import build_app, cluster
-
-arguments = yaml.safe_load(sys.stdin)["applications"][0]["args"]
-arguments |= {"model": sys.argv[1], "gpus_per_replica": 0, "replicas": 1, "cache": {}}
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    port = probe.getsockname()[1]
-with cluster.local_or_joined(None, 16):
-    serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(build_app(arguments))
-    client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="red")
-    for _ in range(2):
-        *_, last = client.chat.completions.create(
-            model="any", messages=[{"role": "user", "content": "a" * 100}], max_tokens=2,
-            stream=True, stream_options={"include_usage": True},
-        )
-    print("cached", last.usage.prompt_tokens_details.cached_tokens)
-    try:
-        client.with_options(api_key="blue").models.list()
-    except openai.AuthenticationError:
-        print("refused")
-"""
+def test_with_every_replica_dead_a_request_waits_and_a_forget_is_refused(server, psutil):
+    victims = list(replica_processes(server, psutil))
+    for victim in victims:
+        victim.kill()
+    psutil.wait_procs(victims, WAIT)
+    status, reply = server.send("/cache/forget", {"prompt": "a"}, "red")
+    assert (status, reply["error"]["code"]) == (503, "replica_died")
+    assert chat(server.client("red"), [user("Anyone?")]).usage.completion_tokens == 4
 
 
-def test_the_builder_deploys_the_example_config_behind_ray_s_own_proxy(psutil, request):
-    result = subprocess.run(
-        [sys.executable, "-c", BUILT, tiny_model()],
-        input=(request.config.rootpath / "examples" / "replicas.yaml").read_text(),
-        env=os.environ | {"LLAMAPREFIX_API_KEYS": "red"},
-        capture_output=True,
-        text=True,
-        timeout=4 * WAIT,
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own, as it is imported
+def test_the_router_reads_what_replicas_report(psutil):
+    from llamaprefix.serve.ray.router import PrefixRouter
+
+    route = route_of("", np.array(text(1, 500), np.int32))
+    held = {"a": b"", "b": array("Q", route.prints).tobytes(), "c": b""}
+    router = PrefixRouter.__new__(PrefixRouter)
+    router._rule, router._serials = Router(), {}
+    router._read_reports(
+        {name: SimpleNamespace(routing_stats={"serial": 1, "held": h}) for name, h in held.items()}
     )
-    assert "cached 118\n" in result.stdout and "refused\n" in result.stdout, result.stderr
+    assert router._rule.rank(route, dict.fromkeys(held, 0))[0] == "b"

@@ -61,6 +61,11 @@ def test_too_many_tokens_fail_with_the_report_and_the_cure(tiny_llama):
     assert all(part in str(failure.value) for part in ("Reused 11 of", "10:41", "Move what"))
 
 
+def test_a_failure_tells_replies_from_prompts(tiny_llama):
+    with pytest.raises(AssertionError, match="took 19 of"), assert_decodes_at_most(tiny_llama, 20):
+        tiny_llama(text(1, 10), max_tokens=20, logit_bias={EOS: -99})
+
+
 def test_a_wrong_answer_fails_with_the_report(tiny_llama):
     llm = tiny_llama
     llm(text(1, 50), max_tokens=1)
@@ -74,5 +79,7 @@ def test_a_wrong_answer_fails_with_the_report(tiny_llama):
 def test_an_assertion_that_could_not_fail_is_refused(tiny_llama):
     with pytest.raises(AssertionError, match="nothing to compare"), assert_equals_cold(tiny_llama):
         pass
+    with pytest.raises(AssertionError, match="its stream"), assert_decodes_at_most(tiny_llama, 1):
+        tiny_llama(text(1, 50), stream=True)
     with pytest.raises(ConfigError, match="cache on"), assert_decodes_at_most(stock(), 1):
         pass

@@ -11,12 +11,13 @@ from ray.serve.config import RequestRouterConfig
 from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.config import parse_size
+from llamaprefix.errors import ConfigError
 from llamaprefix.serve.app import make_app
 from llamaprefix.serve.gate import GRACE_SECONDS, Rules
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
-from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.settings import MAX_QUEUE, Settings
 
 OUR_ROUTER = "llamaprefix.serve.ray.router.PrefixRouter"
 _REPORT_SECONDS = 2
@@ -35,14 +36,21 @@ class Arguments(BaseModel):
     max_replicas: int | None = Field(None, ge=1)
     gpus_per_replica: float = Field(0, ge=0)
     max_body: int | str | None = None
-    max_queue: int = Field(128, ge=1)
+    max_queue: int = Field(MAX_QUEUE, ge=1)
+    allow_keyless: bool = False
 
 
 def build_app(arguments: dict[str, Any]) -> serve.Application:
     """The application builder. Keys come from the environment, to keep them out of the config."""
     given = Arguments.model_validate(arguments)
     keys = tuple(os.environ.get("LLAMAPREFIX_API_KEYS", "").split())
-    settings = Settings(given.model, given.llama, given.cache, len(keys))
+    if not (keys or given.allow_keyless):
+        raise ConfigError(
+            "LLAMAPREFIX_API_KEYS is not set where Ray builds the application. Set it on the "
+            "cluster or in runtime_env, or let anyone in with allow_keyless: true"
+        )
+    llama = {"n_threads": 1} | given.llama
+    settings = Settings(given.model, llama, given.cache, len(keys))
     rules = Rules(
         api_keys=keys,
         metrics_key=os.environ.get("LLAMAPREFIX_METRICS_KEY") or None,

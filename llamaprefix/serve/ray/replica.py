@@ -31,6 +31,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._report: dict[str, Any] = {"serial": 0, "held": b""}
         self._is_changed = False
+        self._is_new = True  # it has not been given the others' pins
 
     async def generate(
         self, tenant: Tenant, body: Generation, **routing: object
@@ -55,8 +56,14 @@ class Replica:
         finally:
             self._is_changed |= action != "lookup"
 
-    async def pins(self) -> dict[tuple[Tenant, str], Prompted]:
-        return await asyncio.to_thread(self._service.pins.held)
+    async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Prompted]]:
+        return self._is_new, await asyncio.to_thread(self._service.pins.held)
+
+    async def welcome(self, pins: list[tuple[Tenant, Prompted]]) -> None:
+        if self._is_new:
+            for tenant, body in pins:
+                await self.act("pin", tenant, body)
+            self._is_new = False
 
     async def stats(self) -> tuple[str, Stats]:
         return self._name, (await self._service.stats())["0"]

@@ -13,6 +13,8 @@ from llamaprefix.core.routing import Route, Router
 class PrefixRouter(RequestRouter):
     """A call's `route` argument has the fingerprints. One with `stores=False` leaves no trace."""
 
+    queue_len_response_deadline_s = 1.0  # after Ray's tenth, a busy replica would lose its chats
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._rule = Router[ReplicaID]()

@@ -1,0 +1,67 @@
+"""Keeping the same pins on every replica, those that start later included."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+from typing import Any
+
+from llamaprefix.serve.bodies import Prompted
+from llamaprefix.serve.pins import name_of
+from llamaprefix.serve.ray.calls import ask_all, unless_refused
+from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.service import Action, Tenant
+from llamaprefix.serve.tool_calls import Json
+
+log = logging.getLogger("llamaprefix")
+
+_WELCOME_SECONDS = 5
+
+
+class SharedPins:
+    def __init__(self, replicas: Any) -> None:
+        self._replicas = replicas
+        self._lock = asyncio.Lock()  # or a forget could overtake a pin on some replicas
+        self._welcoming: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Call it in the event loop, as often as is handy."""
+        if self._welcoming is None or self._welcoming.done():
+            apart = contextvars.Context()  # or Ray would cancel its calls with this request
+            self._welcoming = asyncio.create_task(self._keep_welcoming(), context=apart)
+
+    async def change(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
+        """Pin, unpin or forget. It goes on to its end even if the client leaves."""
+        replies = await asyncio.shield(self._change(action, tenant, body))
+        return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
+
+    async def _change(self, action: Action, tenant: Tenant, body: Prompted) -> list[Any]:
+        async with self._lock:
+            if action != "pin":
+                return await ask_all(self._replicas, "act", action, tenant, body, must=True)
+            key, boards = (tenant, name_of(body)), await ask_all(self._replicas, "pins")
+            replies = await ask_all(self._replicas, "act", action, tenant, body)
+            is_new = not any(key in pins for _, pins in boards)
+            if is_new and any(isinstance(each, Refusal) for each in replies):
+                await ask_all(self._replicas, "act", "unpin", tenant, body)
+            return replies
+
+    async def _keep_welcoming(self) -> None:
+        while True:
+            try:
+                async with self._lock:
+                    await self._welcome_newcomers()
+            except Refusal:
+                pass  # no replica is up
+            except Exception as error:
+                log.warning("pins were not passed on to new replicas: %s", type(error).__name__)
+            await asyncio.sleep(_WELCOME_SECONDS)
+
+    async def _welcome_newcomers(self) -> None:
+        """They get only what all the others have, so that nothing half forgotten comes back."""
+        boards = await ask_all(self._replicas, "pins")
+        if any(is_new for is_new, _ in boards):
+            first, *rest = [pins for is_new, pins in boards if not is_new] or [{}]
+            common = [(k[0], body) for k, body in first.items() if all(k in pins for pins in rest)]
+            await ask_all(self._replicas, "welcome", common)
