@@ -22,7 +22,8 @@ def draw(workloads: dict[str, dict[str, Record]], path: Path) -> None:
         speeds = {name: each.tokens_a_second for name, each in records.items() if name != FLOOR}
         colours = [_OUR_COLOUR if name in (OURS, OUR_SERVER) else _PEER_COLOUR for name in speeds]
         names = [name.replace(", ", ",\n") for name in speeds]
-        axes = figure.add_subplot(rows, _COLUMNS, index, title=title, xticks=[])
+        axes = figure.add_subplot(rows, _COLUMNS, index, xticks=[])
+        axes.set_title(title, size="medium", loc="left")
         axes.bar_label(axes.barh(names, list(speeds.values()), color=colours), fmt=" %.1f")
         axes.invert_yaxis()
         axes.margins(x=0.2)

@@ -30,8 +30,10 @@ def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 
 def json_values(path: Path) -> Iterator[tuple[str, Any]]:
-    """As `json_lines`, but a .json file may also be an array, or have values of many lines."""
-    if path.suffix.lower() != ".json":
+    """As `json_lines`, but a file may also be an array, and a .json have values of many lines."""
+    with path.open("rb") as file:
+        opens_array = file.readline(64).removeprefix(codecs.BOM_UTF8).strip() == b"["
+    if path.suffix.lower() != ".json" and not opens_array:
         yield from json_lines(path)
         return
     number = 0

@@ -10,7 +10,7 @@ import numpy as np
 
 from llamaprefix.core.span import BLOCK_TOKENS
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.replay.files import json_lines
+from llamaprefix.replay.files import json_values
 
 MOST_BLOCKS = 2**15  # in one request
 
@@ -45,7 +45,7 @@ def read_trace(path: Path, block_tokens: int = 512) -> Trace:
     """Raises `ValueError` with the line and the cause."""
     numbers: dict[tuple[int, int], int] = {}
     prompts = []
-    for place, record in json_lines(path):
+    for place, record in json_values(path):
         length, ids, seconds = _fields(place, record, block_tokens)
         blocks, last = [], -1
         for each in ids:  # the same id after another prefix is another block

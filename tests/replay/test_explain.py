@@ -106,12 +106,13 @@ def test_what_the_prediction_could_not_see_is_said(explain):
         ("log.jsonl", "\ufeff" + jsonl(requests()).replace("\n", "\r\n\r\n")),
         ("LOG.JSON", "\ufeff\n" + json.dumps(requests(), indent=2)),
         ("log.json", jsonl(requests())),
+        ("app.log", json.dumps(requests(), indent=2)),
         ("batch.txt", jsonl({"custom_id": "1", "body": each} for each in requests())),
         ("log.json", json.dumps([each | {"seed": 2**64, "top_p": 0.5} for each in requests()])),
         ("log.jsonl", jsonl({"request": {"body": json.dumps(each)}} for each in requests())),
         ("log.jsonl", jsonl(each["messages"] for each in requests())),
     ],
-    ids=["windows", "array", "lines", "batch", "numbers", "proxy", "bare"],
+    ids=["windows", "array", "lines", "misnamed", "batch", "numbers", "proxy", "bare"],
 )
 def test_a_log_as_people_save_it(explain, name, data):
     assert explain(data, "--json", name=name).stdout == explain(jsonl(requests()), "--json").stdout
