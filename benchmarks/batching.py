@@ -39,8 +39,8 @@ def throughput(setup: Setup) -> Iterator[bool]:
     cases = [(OURS, True, 200), (OURS, False, 200), (OURS, False, 0), (STOCK, False, 0)]
     for name, flash, opening in cases:
         own = replace(setup, flash=flash, slots=2)
-        chats = interleaved(script, 0, opening, 4, _USERS, length=48)
-        questions = (script.turn([], n, timed=n >= _USERS, length=48) for n in range(4 * _USERS))
+        chats = interleaved(script, 0, opening, 6, _USERS, length=48)
+        questions = (script.turn([], n, timed=n >= _USERS, length=48) for n in range(6 * _USERS))
         waves = _waves(chats if opening else questions, _USERS)
         at_once, in_turn = race(
             {"at once": partial(Apart, name, own), "in turn": partial(InTurn, name, own)}, waves
@@ -83,7 +83,7 @@ def sizes(setup: Setup) -> None:
 
 
 def lone_caller(setup: Setup) -> Iterator[bool]:
-    waves = one_by_one(no_reuse(Script(setup.model), count=61, tokens=10))
+    waves = one_by_one(no_reuse(Script(setup.model), count=121, tokens=10))
     entrants = {
         STOCK: partial(Apart, STOCK, setup),
         "the main thread": partial(Apart, OURS, setup),

@@ -56,7 +56,7 @@ _ALL = (*_LIBRARIES, *SERVER_PEERS, OUR_SERVER)
 def catalogue(agent_log: Path | None) -> dict[str, Workload]:
     chats = workloads.interleaved
     every = {
-        "interleaved": Workload("Interleaved users", chats, {"slots": 4}),
+        "interleaved": Workload("Interleaved users", partial(chats, turns=8), {"slots": 4}),
         "side": Workload("Side requests", workloads.side_requests, {"slots": 2}),
         "crowd": Workload(
             "More chats than the budget holds",
@@ -83,14 +83,14 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
         ),
         "restart": Workload(
             "A restart",
-            partial(chats, opening=1500, turns=6, users=1),
+            partial(chats, opening=1400, turns=10, users=1),
             flash=(STOCK, LLAMA_SERVER),
             restarts=True,
             does_less=True,
         ),
         "concurrent": Workload(
             "8 concurrent users",
-            partial(chats, opening=250, turns=5, users=8, length=32),
+            partial(chats, opening=250, turns=7, users=8, length=32),
             {"n_ctx": 1024, "slots": 8},
             flash=(STOCK, OURS, OUR_SERVER),
             at_once=8,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing
+import random
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ def race(
         if label in running:
             records[label].peak_bytes = max(records[label].peak_bytes, running.pop(label).close())
 
-    order = list(entrants)
+    order, rng = list(entrants), random.Random(0)
     with contextlib.ExitStack() as stack:
         for label in order:
             stack.callback(stop, label)
@@ -74,7 +75,7 @@ def race(
                     records[label].results.append(result)
                 if label in restarted:
                     stop(label)
-            order.append(order.pop(0))  # nobody always goes first
+            rng.shuffle(order)  # nobody always follows one who leaves the machine busy
     return records
 
 

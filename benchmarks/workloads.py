@@ -31,7 +31,7 @@ def interleaved(
 def side_requests(script: Script) -> Iterator[Request]:
     """One long chat, with a short request for a title after every turn."""
     chat: list[Any] = []
-    for turn in range(7):
+    for turn in range(12):
         yield script.turn(chat, turn, QUESTION_TOKENS if turn else 1250, timed=turn > 0)
         title = [{"role": "system", "content": "Write a title for these notes."}]
         yield script.turn(title, ("title", turn), 60, timed=turn > 0)
@@ -57,14 +57,14 @@ def edits(script: Script) -> Iterator[Request]:
     chat: list[Any] = []
     for turn in range(4):
         yield script.turn(chat, turn, 100 if turn else 700, timed=False)
-    for again in range(4):
+    for again in range(8):
         del chat[-1]
         yield script.answer(chat, ("again", again))
         yield script.turn(chat[:2], ("edit", again))
         yield script.turn(chat, ("more", again))
 
 
-def no_reuse(script: Script, count: int = 11, tokens: int = 400) -> Iterator[Request]:
+def no_reuse(script: Script, count: int = 21, tokens: int = 400) -> Iterator[Request]:
     """Prompts that share only the template's first tokens."""
     for index in range(count):
         yield script.turn([script.message("system", index, tokens)], index, timed=index > 0)
@@ -85,6 +85,6 @@ def trimmed(script: Script) -> Iterator[Request]:
     chat: list[Any] = [script.message("system", "rules", 100)]
     for turn in range(12):
         script.turn(chat, turn)
-    for turn in range(12, 21):
+    for turn in range(12, 25):
         yield script.turn(chat, turn, timed=turn > 12)
         del chat[1:3]

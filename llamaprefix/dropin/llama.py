@@ -89,6 +89,7 @@ class Llama(Views):
                 Options(), self._prefix_frames.latest, inherit=False
             )
             loaded.backend = self._prefix_frames.backend = backend
+            tokenizer.prepare()
             self.tokenizer_ = kwargs.get("tokenizer") or tokenizer
 
     @property

@@ -21,7 +21,7 @@ from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.engine.segments import piece_of, safe_cuts, segments
 from llamaprefix.engine.validation import as_tokens
 
-LONG_BYTES = 2048
+LONG_BYTES = 512
 _MEMO_BYTES, _ENTRY_BYTES = 16 * 1024**2, 400
 
 
@@ -50,6 +50,10 @@ class CheckedTokenizer(LlamaTokenizer):
             for segment in segments(text, self._cuts):
                 ids += self._tokenize_segment(segment, namespace)
             return ids.tolist()
+
+    def prepare(self) -> None:
+        """Read through the vocabulary now, so that the first long prompt doesn't."""
+        self._cuts  # noqa: B018
 
     def forget(self) -> None:
         with self._lock:

@@ -9,6 +9,7 @@ import numpy as np
 
 from llamaprefix.core.span import Blob
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.engine.costs import Costs
 from llamaprefix.engine.teams import Team
@@ -34,6 +35,9 @@ class PaperEngine(Engine):
     def decode(self, seq: int, position: int, tokens: Tokens, rows: int) -> Logits:
         self._end = position + len(tokens)
         return _NO_LOGITS
+
+    def decode_together(self, runs: list[Run]) -> list[Logits]:
+        return [self.decode(*run) for run in runs]
 
     def end(self, seq: int) -> int:
         return self._end

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from typing import cast
 
@@ -18,6 +19,11 @@ _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32
 _PILES, _LEAST_VOCAB = 512, 4096
 
 
+@functools.cache
+def _every_id(n_vocab: int) -> NDArray[np.int32]:
+    return np.arange(n_vocab, dtype=np.int32)
+
+
 class Chain:
     def __init__(
         self, sampler: LlamaSampler, n_vocab: int, *, top_k: int, has_grammar: bool
@@ -28,16 +34,24 @@ class Chain:
             raise SamplingError("llama.cpp could not parse the grammar")
         self._sampler = sampler
         self._has_grammar = has_grammar
-        self._ids = np.arange(n_vocab, dtype=np.int32)
+        self._ids = _every_id(n_vocab)
         self._candidates = np.empty(n_vocab, _CANDIDATE)
         self._columns = [self._candidates[name] for name in ("id", "logit", "p")]
         self._data = self._candidates.ctypes.data_as(api.llama_token_data_p)
         names = (api.llama_sampler_name(link) for link in links)
         first = next((name for name in names if not name.startswith(b"?")), b"")  # ? is unused
-        keeps = {b"greedy": 1, b"top-k": top_k}.get(first.lstrip(b"+-"), 0)
+        self._is_greedy = first.lstrip(b"+-") == b"greedy" and not has_grammar
+        keeps = top_k if first.lstrip(b"+-") == b"top-k" else 0
         self._keeps = keeps if n_vocab >= _LEAST_VOCAB and keeps <= _PILES // 4 else 0
 
     def choose(self, logits: Logits) -> int:
+        token = int(logits.argmax()) if self._is_greedy else None
+        if token is None or math.isnan(logits.item(token)):  # llama.cpp passes over a NaN
+            token = self._apply(logits)
+        api.llama_sampler_accept(self._sampler.sampler, token)
+        return token
+
+    def _apply(self, logits: Logits) -> int:
         ids = self._shortlist(logits) if self._keeps else None
         ids, logits = (self._ids, logits) if ids is None else (ids, logits[ids])
         for column, values in zip(self._columns, (ids, logits, 0), strict=True):
@@ -49,9 +63,7 @@ class Chain:
         chosen = array.data[array.selected]
         if self._has_grammar and not chosen.logit > -math.inf:  # accepting it would abort
             raise SamplingError("no token is left that both the grammar and the logits allow")
-        token = cast(int, chosen.id)
-        api.llama_sampler_accept(self._sampler.sampler, token)
-        return token
+        return cast(int, chosen.id)
 
     def _shortlist(self, logits: Logits) -> NDArray[np.int32] | None:
         """A few tokens that include all which the chain's first link would keep.

@@ -30,17 +30,17 @@ class Decoder:
         """Returns those that got their turn. The first prompts in `calls` go first."""
         served = [call for call in calls if call.job.remaining <= 1]
         prompts = [call for call in calls if call.job.remaining > 1]
-        self._decode_together(executor, [call for call in served if call.job.remaining])
+        self._decode(executor, [call for call in served if call.job.remaining], 1)
         if not prompts:
             return served
         most = executor.engine.n_batch
         if sum(map(executor.held.is_active, executor.held.branches.values())) == 1:
-            self._decode(executor, prompts[0], most)
+            self._decode(executor, prompts[:1], most)
             return [*served, prompts[0]]
         short = [call for call in prompts if call.job.remaining <= _TILE][:_MOST_SHORT]
         self._read_short(executor, short)
         if long := [call for call in prompts if call.job.remaining > _TILE]:
-            self._decode(executor, long[0], min(most, self._tiles * _TILE))
+            self._decode(executor, long[:1], min(most, self._tiles * _TILE))
         return served + short + long[:1]
 
     def _read_short(self, executor: Executor, calls: list[Call]) -> None:
@@ -48,32 +48,22 @@ class Decoder:
         most = executor.engine.n_batch
         length = _length_to_share(sorted(_until_stop(call.job) for call in calls), most)
         sharing = [call for call in calls if 0 < length <= _until_stop(call.job)]
-        self._decode_together(executor, sharing[: most // max(1, length)], length)
+        self._decode(executor, sharing[: most // max(1, length)], length)
         for call in calls:
             if call.job.remaining > (call in sharing):  # a last token goes with the streams
-                self._decode(executor, call, most)
+                self._decode(executor, [call], most)
 
-    def _decode(self, executor: Executor, call: Call, most: int) -> None:
-        job = call.job
-        start, stop = job.position, job.position + min(most, _until_stop(job))
-        rows = _rows(job, stop)
-        started, part = time.perf_counter(), _part(call.cursor, job, stop)
-        logits = executor.decode(part, rows)
-        seconds = time.perf_counter() - started
-        if stop - start >= _TILE:
-            self._tiles = max(1, int(_CHUNK_SECONDS / seconds * (stop - start) / _TILE))
-        _deliver(job, part, logits, seconds)
-        self._keep_checkpoint(executor, part.branch, job)
-
-    def _decode_together(self, executor: Executor, calls: list[Call], length: int = 1) -> None:
-        if len(calls) < 2:
-            for call in calls:
-                self._decode(executor, call, length)
+    def _decode(self, executor: Executor, calls: list[Call], most: int) -> None:
+        """One batch, with the same number of tokens for each call."""
+        if not calls:
             return
+        length = min(most, *(_until_stop(call.job) for call in calls))
         parts = [_part(call.cursor, call.job, call.job.position + length) for call in calls]
         wanted = [_rows(call.job, call.job.position + length) for call in calls]
         started, rows = time.perf_counter(), executor.decode_together(parts, wanted)
         seconds = time.perf_counter() - started
+        if length >= _TILE and len(calls) == 1:
+            self._tiles = max(1, int(_CHUNK_SECONDS / seconds * length / _TILE))
         for call, part, row in zip(calls, parts, rows, strict=True):
             _deliver(call.job, part, row, seconds)
         for call, part in zip(calls, parts, strict=True):

@@ -25,8 +25,8 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_vocabulary(settings, is_short
     short, whole = (
         Chain(llm._init_sampler(**settings), N_VOCAB, top_k=top_k, has_grammar=False) for _ in "ab"
     )
-    whole._keeps = 0
-    assert bool(short._keeps) == is_shortened
+    whole._keeps, whole._is_greedy = 0, False
+    assert bool(short._keeps or short._is_greedy) == is_shortened
     for trial in range(60):
         logits = rng.normal(size=N_VOCAB).astype(np.float32)
         if trial % 4 == 1:
@@ -35,4 +35,6 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_vocabulary(settings, is_short
             logits[5:] = -np.inf
         elif trial % 4 == 3:
             logits[-1] = 9  # in no pile
+        elif settings["temp"] == 0:
+            logits[trial] = np.nan
         assert short.choose(logits) == whole.choose(logits)
