@@ -1,4 +1,4 @@
-# serve run replicas.yaml
+# LLAMAPREFIX_API_KEYS=secret serve run replicas.yaml
 applications:
   - name: llamaprefix
     import_path: llamaprefix.serve.ray:build_app
