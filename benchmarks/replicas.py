@@ -16,9 +16,13 @@ from typing import Any
 from benchmarks import report
 from benchmarks.race import token_bytes
 from benchmarks.script import Request, Script
+from benchmarks.workloads import interleaved
+from llamaprefix.core.routing import Router
+from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.replay import policies
 from llamaprefix.replay.fleet import replay_on
 from llamaprefix.replay.trace import read_trace
+from llamaprefix.runtime.fingerprints import route_of
 from llamaprefix.serve.bodies import Chat
 from llamaprefix.serve.service import LocalService, Service, Tenant
 from llamaprefix.serve.settings import Settings
@@ -54,8 +58,24 @@ def routers() -> Iterator[bool]:
         ["", "Hit rate", "A repeated request, ms"],
         ([label, f"{rate:.1%}", f"{1000 * each:.1f}"] for label, (rate, each) in results.items()),
     )
+    print(f"- Our own part, from the messages to a choice: {1000 * _choosing(model):.2f} ms")
     share = results[_OURS][0] / results[_ONE][0]
     yield report.target("Our hit rate, against one cache's", share, 0.95, at_least=True)
+
+
+def _choosing(model: Path) -> float:
+    """Seconds to tokenize a chat's last turn, hash it and rank the replicas, without Ray."""
+    script, vocabulary, router = Script(model), Vocabulary(str(model), None), Router[int]()
+    requests = list(interleaved(script, rules=400, opening=400, turns=_TURNS, users=_USERS))
+    idle, seconds = dict.fromkeys(range(_REPLICAS), 0), []
+    for number, request in enumerate(requests):
+        started = time.perf_counter()
+        route = route_of("", vocabulary.within("").tokens(request.arguments["messages"], None))
+        chosen = router.rank(route, idle)[0]
+        router.sent(chosen, number, route)
+        router.ended(chosen, number)
+        seconds.append(time.perf_counter() - started)
+    return median(seconds[-_USERS:])
 
 
 def _sessions(service: Any, *, with_ids: bool) -> Callable[[int], Service]:
