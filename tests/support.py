@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import itertools
 import os
 import random
 import threading
@@ -115,25 +116,39 @@ class Meter:
         return real(*args)
 
 
-@contextlib.contextmanager
-def fault(nth, *, after=False, error=KeyboardInterrupt, calls=ENGINE_CALLS):
-    """Raise before or after the nth engine call. Yields a list that names the call if it came."""
-    hit, count = [], iter(range(10**9))
+class Fault:
+    """Raises `error` before or after the nth engine call, on whichever thread makes it.
 
-    thread = threading.current_thread()  # an interrupt never arrives in the disk tier's writer
+    Leaving the block fails unless the fault fired, or the test said that it `may_miss`.
+    """
 
-    def wrapper(name, real, *args):
-        if threading.current_thread() is not thread or next(count) != nth:
+    def __init__(
+        self, nth, *, after=False, error=KeyboardInterrupt, calls=ENGINE_CALLS, may_miss=False
+    ):
+        self.fired_on = None  # the thread
+        self._nth, self._after, self._error = nth, after, error
+        self._calls, self._may_miss = calls, may_miss
+        self._count = itertools.count()
+
+    def __enter__(self):
+        self._stack = contextlib.ExitStack()
+        for name in self._calls:
+            self._stack.enter_context(wrapped(name, self._call))
+        return self
+
+    def __exit__(self, *exception):
+        self._stack.close()
+        assert self.fired_on or self._may_miss, "the fault never fired"
+
+    def _call(self, real, *args):
+        thread = threading.current_thread()
+        # The disk writer works for no request, so nobody could be told of its fault.
+        if thread.name == "llamaprefix-disk" or next(self._count) != self._nth:
             return real(*args)
-        hit.append(name)
-        if after:
+        self.fired_on = thread
+        if self._after:
             real(*args)
-        raise error
-
-    with contextlib.ExitStack() as stack:
-        for name in calls:
-            stack.enter_context(wrapped(name, functools.partial(wrapper, name)))
-        yield hit
+        raise self._error
 
 
 @functools.cache

@@ -9,11 +9,23 @@ import llama_cpp
 import numpy as np
 import pytest
 from llama_cpp import LlamaGrammar, StoppingCriteriaList
-from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 
 from llamaprefix import CacheConfig, ConfigError, Llama
 from llamaprefix.testing import KINDS, tiny_lora, tiny_model
-from tests.support import EOS, QUIET, Meter, Recorder, Stock, ask, cold, stock, text, user, words
+from tests.support import (
+    EOS,
+    QUIET,
+    Meter,
+    Recorder,
+    Stock,
+    ask,
+    cold,
+    stock,
+    text,
+    user,
+    words,
+    wrapped,
+)
 
 A, B = words(1, 60), words(2, 60)
 DIGITS = LlamaGrammar.from_string("root ::= [0-9]{12}")
@@ -168,14 +180,25 @@ def test_stopping_criteria_see_the_logits_that_were_sampled_from(load):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_draft_model_changes_no_answer_even_past_one_batch(load, kind):
-    prompt = "abcabd" * 20
-    llm = load(kind, draft_model=LlamaPromptLookupDecoding(1, 4), n_batch=32)
-    expected = said(stock(kind)(prompt, temperature=0, max_tokens=60))
-    for _ in range(2):
-        with Meter() as meter:
-            assert said(llm(prompt, temperature=0, max_tokens=60)) == expected
-        llm.prefix_cache.check()
-    assert meter.decoded <= 5 * 60
+    prompt, arguments = (
+        "abcabd" * 20,
+        {"temperature": 0, "max_tokens": 60, "logit_bias": {EOS: -99}},
+    )
+    expected = said(stock(kind)(prompt, **arguments))
+    whole, batches = (prompt + expected[0]).encode(), []
+
+    def three_right_and_one_wrong(tokens):
+        return np.array([*whole[len(tokens) : len(tokens) + 3], 7], np.intc)
+
+    llm = load(kind, draft_model=three_right_and_one_wrong, n_batch=32)
+    llm(prompt, **arguments)
+    with wrapped("llama_decode", lambda real, c, b: batches.append(b.n_tokens) or real(c, b)):
+        assert said(llm(prompt, **arguments)) == expected
+    llm.prefix_cache.check()
+    if kind in ("dense", "swa"):
+        assert batches[:15] == [1] + [5] * 14 and len(batches) == 16
+    else:  # these can't take a rejected token back
+        assert batches == [1] * 60
     assert llm.prefix_cache.stats().entries <= 2  # rejected drafts are not kept
 
 
@@ -291,11 +314,26 @@ def test_set_cache_warns_and_does_nothing(load):
     assert llm.cache is None
 
 
-def test_every_public_method_has_stocks_parameters():
-    for name, method in inspect.getmembers(Stock, inspect.isfunction):
-        if not name.startswith("_"):
-            ours, theirs = inspect.signature(getattr(Llama, name)), inspect.signature(method)
-            assert list(ours.parameters) == list(theirs.parameters), name
+def overrides():
+    """Our own functions, and not the wrappers that borrow stock's signature."""
+    for name, theirs in inspect.getmembers(Stock, inspect.isfunction):
+        ours = getattr(Llama, name)
+        if not name.startswith("_") and ours is not theirs:
+            if ours.__closure__:
+                ours = inspect.getclosurevars(ours).nonlocals.get("ours", ours)
+            yield pytest.param(ours, theirs, id=name)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), list(overrides()))
+def test_an_override_takes_stocks_arguments_with_stocks_defaults(ours, theirs):
+    assert ours.__code__ is not theirs.__code__
+    signature = inspect.signature(ours, follow_wrapped=False)
+    expected = inspect.signature(theirs).parameters
+    signature.bind(*expected)
+    signature.bind(**dict.fromkeys(expected))
+    named = [p for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
+    for parameter, stocks in zip(named, expected.values(), strict=False):
+        assert (parameter.name, parameter.default) == (stocks.name, stocks.default)
 
 
 def test_stock_keeps_no_state_that_we_do_not_know_of():

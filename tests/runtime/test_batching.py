@@ -12,7 +12,7 @@ from llamaprefix.core.planner import Planner
 from llamaprefix.engine import teams
 from llamaprefix.runtime import decoding, seating
 from llamaprefix.testing import KINDS
-from tests.support import MODELS, WAIT, Recorder, ask, fault, text, until, wrapped
+from tests.support import MODELS, WAIT, Fault, Recorder, ask, text, until, wrapped
 
 
 @pytest.fixture(autouse=True)
@@ -238,7 +238,7 @@ def test_an_interrupt_in_a_shared_decode_ends_only_the_thread_that_it_hit(load, 
     llm = load(kind)
 
     def interrupted():
-        with fault(0, after=after, calls=["llama_decode"]):
+        with Fault(0, after=after, calls=["llama_decode"]):
             request(llm, text(9, 10))()
 
     prompts = [text(9, 10), text(1, 10), text(2, 10)]

@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix import EngineError, StateError
 from llamaprefix.testing import KINDS, tiny_lora
-from tests.support import Answer, Meter, Recorder, ask, cold, fault, text, wrapped
+from tests.support import Answer, Fault, Meter, Recorder, ask, cold, text, wrapped
 
 A, B = text(0, 100) + text(1, 200), text(0, 100) + text(2, 50)
 
@@ -23,9 +23,12 @@ def test_an_interrupt_at_any_engine_call_reaches_the_caller_and_spoils_nothing(l
         llm.prefix_cache.clear()
         for prompt in (A, B):
             llm(prompt, max_tokens=2)
-        with contextlib.suppress(KeyboardInterrupt), fault(nth, after=after) as hit:
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Fault(nth, after=after, may_miss=True) as fault,
+        ):
             llm(A + text(3, 150), max_tokens=2)
-            assert not hit
+            assert not fault.fired_on
             break
         llm.prefix_cache.check()
         ask(llm, A + text(3, 150), max_tokens=1)
@@ -70,7 +73,7 @@ def test_an_interrupted_prefill_resumes_where_it_stopped(load, kind, after):
     llm, prompt = load(kind, n_batch=64), text(0, 900)
     with (
         Meter() as meter,
-        fault(5, after=after, calls=["llama_decode"]),
+        Fault(5, after=after, calls=["llama_decode"]),
         pytest.raises(KeyboardInterrupt),
     ):
         llm(prompt)

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
 from llamaprefix.engine.context import Engine
 from llamaprefix.testing import KINDS, tiny_model
-from tests.support import MODELS, QUIET, TOLERANCE, Recorder, fault, text, wrapped
+from tests.support import MODELS, QUIET, TOLERANCE, Fault, Recorder, text, wrapped
 
 N_CTX = 512
 Q8 = llama_cpp.GGML_TYPE_Q8_0
@@ -129,9 +129,12 @@ class Traffic(RuleBasedStateMachine):
 
     @rule(edit=edits, options=handles, nth=st.integers(0, 90), after=st.booleans())
     def interrupted_request(self, edit, options, nth, after):
-        with contextlib.suppress(KeyboardInterrupt), fault(nth, after=after) as hit:
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Fault(nth, after=after, may_miss=True) as fault,
+        ):
             self.advance(self.start(edit, options), 3)
-            assert not hit, "the interrupt was swallowed"
+            assert not fault.fired_on, "the interrupt was swallowed"
 
     @rule(edit=edits, code=st.sampled_from([1, 2]))
     def failed_decode(self, edit, code):
