@@ -15,12 +15,13 @@ from benchmarks import (
     disk,
     eviction,
     explaining,
+    loop,
     overhead,
     peers,
     quality,
     replicas,
 )
-from benchmarks.contestant import EXAMPLE_SERVER, Setup
+from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, Setup
 from llamaprefix.testing import smollm2
 
 # Each yields, for each of its targets, whether it was met.
@@ -30,7 +31,7 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "lone": batching.lone_caller,
     "burst": batching.burst,
     "gap": batching.worst_gap,
-    "token": lambda _: overhead.each_token(),
+    "token": overhead.each_token,
     "planning": lambda _: overhead.planning(),
     "tokenizing": overhead.tokenizing,
     "traffic": lambda _: eviction.on_other_traffic(),
@@ -47,8 +48,10 @@ _OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {
     "fleets": replicas.fleets,
 }
 _OF_LOG = {"explain": explaining.against_a_real_run}
+_OF_SERVER = {"loop": loop.many_users}  # these race llama-server too, if it is given
 _NAMES = (
-    f"peers ({', '.join(peers.catalogue(Path()))}), {', '.join([*_PARTS, *_OF_TRACE, *_OF_LOG])}"
+    f"peers ({', '.join(peers.catalogue(Path()))}), "
+    f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}"
 )
 
 
@@ -69,7 +72,8 @@ def main(
 ) -> None:
     """Print the results as Markdown. The exit status is 1 if a target was missed."""
     catalogue = peers.catalogue(agent_log)
-    known = [*catalogue, *_PARTS, *(_OF_TRACE if trace else ()), *(_OF_LOG if agent_log else ())]
+    known = [*catalogue, *_OF_SERVER, *_PARTS]
+    known += [*(_OF_TRACE if trace else ()), *(_OF_LOG if agent_log else ())]
     names = [name for part in parts or known for name in (catalogue if part == "peers" else [part])]
     for name in names:
         if name not in known:
@@ -91,6 +95,8 @@ def main(
             met += targets
             if picture is not None:
                 chart.draw(records, picture)
+        elif name in _OF_SERVER:
+            met += _OF_SERVER[name](setup, programs.get(LLAMA_SERVER))
         elif trace and name in _OF_TRACE:
             met += _OF_TRACE[name](trace) or ()
         elif agent_log and name in _OF_LOG:

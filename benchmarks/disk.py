@@ -87,7 +87,7 @@ def _open(folder: str) -> llamaprefix.Llama:
 def _fill_index(folder: str, blocks: int) -> None:
     """Rows without files: opening and looking up read none."""
     backend = _open(folder)._prefix_loaded.backend
-    disk = backend.guard.executor.disk if backend else None
+    disk = backend.manager.writer.disk if backend and backend.manager.writer else None
     assert disk is not None
     with disk._directory.writing() as index:
         for seed in range(blocks // _BLOCKS_PER_CHAT):

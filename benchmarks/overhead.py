@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import math
+import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
 from statistics import median
+from types import FrameType
 from typing import Any
 
 import llama_cpp
@@ -16,10 +19,10 @@ import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import Setup
 from benchmarks.script import Script
+from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.replay.paper import TokenCache
-from llamaprefix.runtime.job import Job
-from llamaprefix.testing import tiny_model
+from llamaprefix.replay.null import TokenCache
+from llamaprefix.scheduler.upkeep import preview
 
 _TRIALS = 60
 _CHATS, _PROMPT = 10_000, 32_000
@@ -31,40 +34,37 @@ def _seconds(work: Callable[..., object], *args: Any) -> float:
     return time.perf_counter() - started
 
 
-def each_token() -> Iterator[bool]:
-    """Both get the same new prompt, so a request's fixed costs are counted in its tokens."""
-    settings: dict[str, Any] = {"n_ctx": 1024, "n_threads": 1, "n_threads_batch": 1}
-    pair = [
-        kind(str(tiny_model()), verbose=False, **settings)
-        for kind in (llama_cpp.Llama, llamaprefix.Llama)
-    ]
-    scripted: dict[str, Any] = {"temperature": 0, "logit_bias": {65: 100}}
+def each_token(setup: Setup) -> None:
+    """What one more token of a streamed chat runs, in Python. It is counted, not timed."""
+    llm = llamaprefix.Llama(setup.model, verbose=False)
+    ways: dict[str, Any] = {"in the loop": None, "with a hook": [lambda _, logits: logits]}
+    arguments: dict[str, Any] = {"stream": True, "logit_bias": {llm.token_eos(): -100}}
+    rows = []
+    for way, hooks in ways.items():
+        chat = [Script(setup.model).message("user", 0, 20)]
+        stream = llm.create_chat_completion(chat, logits_processor=hooks, **arguments)  # type: ignore[arg-type]
+        list(itertools.islice(stream, 10))
+        calls = [_calls(partial(next, iter(stream))) for _ in range(31)]
+        typical = sorted(calls, key=len)[len(calls) // 2]
+        ours = [path for path in typical if path.is_relative_to(Path(llamaprefix.__file__).parent)]
+        rows.append([way, len(set(ours)), len(ours), len(set(typical)), len(typical)])
+    report.table("One more token", ["", "Our files", "Our calls", "All files", "All calls"], rows)
 
-    def generate(llm: llama_cpp.Llama, prompt: list[int], count: int) -> None:
-        list(itertools.islice(llm.generate(prompt, temp=0), count))
 
-    def stream(llm: llama_cpp.Llama, prompt: list[int], count: int) -> None:
-        list(llm.create_completion(prompt, max_tokens=count, stream=True, **scripted))
+def _calls(work: Callable[[], object]) -> list[Path]:
+    """The file of each Python function that `work` enters or resumes."""
+    files: list[str] = []
 
-    rows, worst, rng = [], -math.inf, np.random.default_rng(0)
-    for label, call, count in (
-        ("`generate`", generate, 256),
-        ("a streamed completion", stream, 32),
-        ("a streamed completion", stream, 256),
-    ):
-        trials = []
-        for _ in range(_TRIALS):
-            prompt = rng.integers(33, 127, 20).tolist()
-            trials.append([1e6 * _seconds(call, llm, prompt, count) / count for llm in pair])
-        more = median(ours - stock for stock, ours in trials)
-        worst = max(worst, more)
-        rows.append([label, count, *(round(each) for each in (*np.median(trials, axis=0), more))])
-    report.table(
-        "Each generated token",
-        ["", "Tokens", "stock, µs", "llamaprefix, µs", "Difference, µs"],
-        rows,
-    )
-    yield report.target("The worst difference", worst, 100, unit=" µs")
+    def note(frame: FrameType, event: str, _: object) -> None:
+        if event == "call":
+            files.append(frame.f_code.co_filename)
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return list(map(Path, files))
 
 
 def planning() -> Iterator[bool]:
@@ -97,8 +97,8 @@ def _planner(chats: int, length: int) -> Callable[[], None]:
     cache.serve(prompt[:-50])
 
     def plan() -> None:
-        job = Job(tokens=prompt, limit=length - 1, is_prompt=True)
-        assert cache.scheduler.preview("", job).ram_tokens == length - 50
+        found = preview(cache.loop.manager, "", prompt, length - 1, Prompt())
+        assert found.report.ram_tokens == length - 50
 
     return plan
 

@@ -17,12 +17,12 @@ from benchmarks import report
 from benchmarks.race import token_bytes
 from benchmarks.script import Request, Script
 from benchmarks.workloads import interleaved
+from llamaprefix.cache.fingerprints import route_of
 from llamaprefix.core.routing import Router
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.replay import policies
 from llamaprefix.replay.fleet import replay_on
 from llamaprefix.replay.trace import read_trace
-from llamaprefix.runtime.fingerprints import route_of
 from llamaprefix.serve.bodies import Chat
 from llamaprefix.serve.service import LocalService, Service, Tenant
 from llamaprefix.serve.settings import Settings
@@ -70,7 +70,9 @@ def _choosing(model: Path) -> float:
     idle, seconds = dict.fromkeys(range(_REPLICAS), 0), []
     for number, request in enumerate(requests):
         started = time.perf_counter()
-        route = route_of("", vocabulary.within("").tokens(request.arguments["messages"], None))
+        route = route_of(
+            "", vocabulary.renderer(2**20).request(request.arguments["messages"], None)[0]
+        )
         chosen = router.rank(route, idle)[0]
         router.sent(chosen, number, route)
         router.ended(chosen, number)

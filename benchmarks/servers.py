@@ -43,16 +43,16 @@ class Server:
         self._scratch = tempfile.TemporaryDirectory()
         self._slot = setup.folder / _SLOT_FILE if name == SLOT_FILES and setup.folder else None
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self._port = probe.getsockname()[1]
+            self.port = probe.getsockname()[1]
         if name == OUR_SERVER:
-            command = _ours(setup, self._port)
+            command = _ours(setup, self.port)
         elif name == EXAMPLE_SERVER:
             config = Path(self._scratch.name, "config.json")
             own = replace(setup, folder=setup.folder or config.parent / "sequences")
-            config.write_text(json.dumps(_example_config(own, self._port, token_bytes)))
+            config.write_text(json.dumps(_example_config(own, self.port, token_bytes)))
             command = [sys.executable, program, "-C", config]
         else:
-            command = [program, *_llama_server(setup, self._port, token_bytes)]
+            command = [program, *_llama_server(setup, self.port, token_bytes)]
             command += ["--slot-save-path", setup.folder] if self._slot else []
             command += ["--slot-prompt-similarity", 0] if name == SLOTS_IN_TURN else []
         log = Path(self._scratch.name, "log")
@@ -99,7 +99,7 @@ class Server:
 
     @contextlib.contextmanager
     def _open(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
             if body is None:
                 connection.request("GET", path)
             else:

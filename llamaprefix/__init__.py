@@ -5,6 +5,7 @@ from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.install import install
 from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.prefix_cache import Pin, PrefixCache
 from llamaprefix.errors import (
     ClosedError,
     ConfigError,
@@ -18,7 +19,6 @@ from llamaprefix.errors import (
     StoreError,
 )
 from llamaprefix.report import Cell, Reason, Report, Stats
-from llamaprefix.runtime.cache import Pin, PrefixCache
 
 __all__ = [
     "AsyncLlama",

@@ -17,6 +17,18 @@ class EmptyPromptError(PromptError, AssertionError):
     """There is no token to continue from."""
 
 
+class ContextOverflow(PromptError):
+    """A prompt has more tokens than the context can take."""
+
+    def __init__(self, tokens: int, n_ctx: int) -> None:
+        super().__init__(tokens, n_ctx)
+        self.tokens = tokens
+        self.n_ctx = n_ctx
+
+    def __str__(self) -> str:
+        return f"Requested tokens ({self.tokens}) exceed context window of {self.n_ctx}"
+
+
 class SamplingError(LlamaPrefixError, ValueError):
     """A grammar or a logit bias is invalid, or no token is left to choose."""
 
@@ -37,6 +49,17 @@ class ClosedError(LlamaPrefixError, RuntimeError):
     """The model was used after `close()`."""
 
     def __init__(self, message: str = "the model has been closed") -> None:
+        super().__init__(message)
+
+
+class ReentrantCall(LlamaPrefixError, RuntimeError):
+    """A signal handler or a finalizer used the model in the middle of its own thread's step."""
+
+    def __init__(
+        self,
+        message: str = "a signal handler or a finalizer can't use the model while its own thread "
+        "is using it; set a flag, or hand the work to another thread",
+    ) -> None:
         super().__init__(message)
 
 

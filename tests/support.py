@@ -116,6 +116,22 @@ class Meter:
         return real(*args)
 
 
+@contextlib.contextmanager
+def batches():
+    """Yields the list of decodes, each as the tokens of every sequence in it."""
+    seen = []
+
+    def note(real, ctx, batch):
+        tokens = {}
+        for index in range(batch.n_tokens):
+            tokens.setdefault(batch.seq_id[index][0], []).append(batch.token[index])
+        seen.append(list(tokens.values()))
+        return real(ctx, batch)
+
+    with wrapped("llama_decode", note):
+        yield seen
+
+
 class Fault:
     """Raises `error` before or after the nth engine call, on whichever thread makes it.
 

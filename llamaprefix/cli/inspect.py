@@ -9,6 +9,7 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
+from llamaprefix.cache.executor import Executor
 from llamaprefix.cli.options import ModelPath
 from llamaprefix.cli.output import failing_as, out, printable
 from llamaprefix.config import parse_size
@@ -16,7 +17,6 @@ from llamaprefix.core.memory import SlidingWindow
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, block_bytes
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.engine.costs import measure_costs
-from llamaprefix.runtime.executor import Executor
 
 _CHECKPOINT_EVERY = 1024
 _REUSED = {
@@ -40,7 +40,7 @@ def inspect(
         if (backend := llm._prefix_loaded.backend) is None:
             facts["Reused"] = "only what stock reuses: this kind of memory is not cached"
         else:
-            facts |= backend.guard.run(lambda executor: _facts(executor, budget, ram))
+            facts |= backend.manager.change(lambda executor: _facts(executor, budget, ram))
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     for name, value in facts.items():
@@ -60,7 +60,7 @@ def _facts(executor: Executor, budget: int, ram: str) -> dict[str, str]:
         "Reused": _REUSED[memory.name],
         "Per token": f"{decimal(costs.token_bytes)} with F16 keys and values",
         "Per checkpoint": decimal(costs.checkpoint_bytes) if checkpoints else "none are needed",
-        "Shift": "yes, unless keys are quantised" if executor.held.pool.can_shift else "no",
+        "Shift": "yes, unless keys are quantised" if executor.state.pool.can_shift else "no",
         f"{ram.strip()} holds": f"{tokens:,} tokens"
         + (f", with a checkpoint every {_CHECKPOINT_EVERY:,}" if checkpoints else ""),
     }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llamaprefix.replay.files import as_text, json_lines, parse_json
+from llamaprefix.replay.files import as_text, chat_in, is_message, json_lines, parse_json
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,8 @@ def read_entries(path: Path, *, as_system: bool) -> list[Entry]:
 
 def _chats(place: str, value: Any) -> Iterator[Entry]:
     """A chat is a list of messages, or an object with `messages`. A file may list several."""
-    if isinstance(value, list) and value and not _is_message(value[0]):
-        yield from (_chat(f"{place}, item {n}", item) for n, item in enumerate(value, 1))
-    else:
-        yield _chat(place, value)
-
-
-def _chat(place: str, value: Any) -> Entry:
-    messages, tools = (
-        (value.get("messages"), value.get("tools")) if isinstance(value, dict) else (value, None)
-    )
-    if not (isinstance(messages, list) and messages):
-        raise ValueError(f"{place} must be a list of messages, or an object with one as 'messages'")
-    for number, message in enumerate(messages, 1):
-        if not _is_message(message):
-            raise ValueError(f"{place}: message {number} must be an object with a 'role'")
-    if not isinstance(tools, list | None):
-        raise ValueError(f"{place}: 'tools' must be a list")
-    return Entry(place, messages, tools)
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("role"), str)
+    items = {place: value}
+    if isinstance(value, list) and value and not is_message(value[0]):
+        items = {f"{place}, item {number}": item for number, item in enumerate(value, 1)}
+    for where, item in items.items():
+        yield Entry(where, *chat_in(where, item))

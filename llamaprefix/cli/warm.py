@@ -10,12 +10,12 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from llamaprefix.chat.renderer import REFUSALS
 from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries
 from llamaprefix.config import CacheConfig
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prompts import REFUSALS, Renderer
 from llamaprefix.errors import PromptError, StoreError
 from llamaprefix.report import Report
 
@@ -99,9 +99,9 @@ def _warm_all(llm: Llama, entries: list[Entry]) -> list[Report]:
 
 def _check_stored(llm: Llama, namespace: str, entries: list[Entry]) -> None:
     """A later prompt may have evicted an earlier one."""
-    disk, renderer = llm._prefix_frames.backend.guard.executor.disk, Renderer(llm)
-    assert disk is not None
+    writer, renderer = llm._prefix_frames.backend.manager.writer, llm._renderer()
+    assert writer is not None
     for entry in entries:
         tokens = renderer.prefix(entry.prompt, entry.tools)
-        if disk.find(namespace, tokens).length < len(tokens):
+        if writer.disk.find(namespace, tokens).length < len(tokens):
             raise StoreError(f"{entry.place} does not fit the disk, or --disk, beside the others")

@@ -1,28 +1,34 @@
-"""A branch is a path of the tree that is in the engine. A cursor is a request's place in it."""
+"""A branch is a path of the tree that is in the engine. A handle is a request's place in it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
 from llamaprefix.core.span import Span
-from llamaprefix.core.turns import Visit
+from llamaprefix.core.stored import Stored
+from llamaprefix.core.turns import Access
 
 
 @dataclass(eq=False)
-class Cursor:
-    """Nothing here is a claim: any other request may take the branch between two steps."""
+class Handle:
+    """A request's ticket to the manager, from its first plan to its release.
+
+    It reserves nothing: any other request may take its branch between two steps.
+    """
 
     namespace: str = ""
     store: bool = True
-    visit: Visit = field(default_factory=Visit)
-    keys: tuple[int, ...] = ()  # the asides that it may enter
+    access: Access = field(default_factory=Access)
+    keys: tuple[int, ...] = ()  # the salted branches that it may enter
     prompt_length: int = 0
     branch: Branch | None = None
     tip: Span | None = None  # the end of what it last decoded
+    checkpoints: dict[int, bool] = field(default_factory=dict)  # to save; True if only a spare
+    on_disk: Stored | None = None  # as of its lookup
     finished: bool = False
     lost_work: bool = False  # it was once moved out, and RAM did not keep all of it
 
-    def serves(self, other: Cursor) -> bool:
+    def serves(self, other: Handle) -> bool:
         """Whether `other` could reuse what this one decodes."""
         return self.store and not self.keys and self.namespace == other.namespace
 
@@ -36,9 +42,11 @@ class Cursor:
 
 @dataclass(eq=False)
 class Branch:
+    """One of the engine's sequences, and the path of the tree that it holds."""
+
     seq: int
     tip: Span
-    owner: Cursor | None = None
+    owner: Handle | None = None
     stepped: int = 0  # the number of the last decode that it took part in
     lowest: int = 0  # the lowest position that a sliding window still has
     pinned: bool = False  # it holds a pin that RAM had no room for, and never changes

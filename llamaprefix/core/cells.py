@@ -18,6 +18,11 @@ MAX_SEQUENCES = 63  # a cell's sequences are the bits of one int64
 
 
 class CellTable:
+    """Our copy of llama.cpp's cell table, with the token that it leaves out. It has no policy.
+
+    Only `CacheState` changes it, by the method that has the name of the call which it mirrors.
+    """
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
@@ -81,27 +86,27 @@ class CellTable:
         self.used += count
         self._head = cells[-1] + 1
 
-    def share(self, source: int, target: int, length: int) -> None:
+    def seq_cp(self, source: int, target: int, length: int) -> None:
         """Let the empty sequence `target` hold the first `length` cells of `source` too."""
         assert self.length(target) == 0 and length <= self.length(source)
         cells = self._cells_of[target] = self._cells_of[source][:length]
         self._sequences[cells] |= 1 << target
 
-    def cut(self, seq: int, length: int) -> None:
+    def seq_rm(self, seq: int, length: int) -> None:
         """Keep the first `length` cells of `seq`."""
         self._release(seq, length, self.length(seq))
 
     def repack(self, seq: int) -> None:
         """Move `seq` to the lowest free cells."""
         tokens = self.tokens(seq)
-        self.cut(seq, 0)
+        self.seq_rm(seq, 0)
         self.append(seq, tokens)
 
-    def close_gap(self, seq: int, start: int, gap: int) -> None:
+    def seq_add(self, seq: int, start: int, gap: int) -> None:
         """Remove [start, start + gap) and move the rest down, or a copy of it if it is shared."""
         if self.is_shared(seq, start + gap):
             rest = self.tokens(seq)[start + gap :]
-            self.cut(seq, start)
+            self.seq_rm(seq, start)
             self.append(seq, rest)
         else:
             self._release(seq, start, start + gap)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from llamaprefix.core.branch import Branch, Cursor
+from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.span import Block, Span
+from llamaprefix.core.stored import NOTHING_STORED, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Match
 
@@ -21,41 +22,14 @@ class Cutout:
     gap: int
 
 
-@dataclass(frozen=True)
-class Piece:
-    """A block of [start, end) on disk, or a checkpoint if the two are equal."""
-
-    id: int
-    address: bytes
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class Stored:
-    """What the disk has of a prompt: blocks that cover `length` tokens, and checkpoints."""
-
-    length: int = 0
-    blocks: tuple[Piece, ...] = ()
-    checkpoints: tuple[Piece, ...] = ()
-    beyond: tuple[int, ...] = ()  # how the last block goes on, where the prompt doesn't
-
-
 @dataclass(frozen=True, eq=False)
-class Company:
+class Reservation:
     """The running requests that should stay in the engine, and the cells that each will add."""
 
-    needs: Mapping[Cursor | None, int]
-
-    @property
-    def cells(self) -> int:
-        return sum(self.needs.values())
+    needs: Mapping[Handle | None, int]
 
     def __contains__(self, branch: Branch) -> bool:
         return branch.owner in self.needs
-
-
-ALONE = Company({})
 
 
 @dataclass(frozen=True)
@@ -64,13 +38,15 @@ class Demand:
 
     tokens: Tokens
     limit: int
-    cutout: Cutout | None = None
-    stored: Stored = Stored()
-    company: Company = ALONE
+    keys: tuple[int, ...] = ()  # the salted branches that it may enter
+    stored: Stored = NOTHING_STORED
+    reserved: Reservation = field(default_factory=lambda: Reservation({}))
+    is_cut: bool = False  # it is a recent chat with a part cut out
+    cutout: Cutout | None = None  # set if that chat may be shifted
 
 
 @dataclass(frozen=True)
-class Park:
+class SwapOut:
     """Save what only this branch holds, and take it out of the engine."""
 
     branch: Branch
@@ -141,20 +117,31 @@ Step = Repack | Restore | Load | Fetch | Shift
 
 @dataclass(frozen=True)
 class Plan:
-    """Apply `parks`, `start` and `steps` in turn. What lies past `reused` is then decoded."""
+    """Apply `swap_outs`, `start` and `steps` in turn. What lies past `reused` is then decoded."""
 
-    parks: tuple[Park, ...]
+    swap_outs: tuple[SwapOut, ...]
     start: Take | Fork | Open
     steps: tuple[Step, ...]
     match: Match
     resume: int  # how far the branch reaches before any shift
     resident: int  # how much of that was in the engine already
     held: int  # how much was in the engine or in RAM
-    stored: Stored
+    demand: Demand
 
-    def displaces(self, company: Company) -> bool:
-        is_taken = isinstance(self.start, Take) and self.start.branch in company
-        return is_taken or any(park.branch in company for park in self.parks)
+    def displaces(self, reserved: Reservation) -> bool:
+        is_taken = isinstance(self.start, Take) and self.start.branch in reserved
+        return is_taken or any(swap_out.branch in reserved for swap_out in self.swap_outs)
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """What it reads from disk."""
+        return [step.piece for step in self.steps if isinstance(step, Fetch)]
+
+    @property
+    def lacks_lookup(self) -> bool:
+        """Whether the disk may have more to give, in the part that the lookup left out."""
+        stored = self.demand.stored
+        return not self.shift and self.reused < min(stored.after, stored.length, self.demand.limit)
 
     @property
     def shift(self) -> Shift | None:

@@ -1,31 +1,32 @@
-"""The planner reads the holdings and decides how to serve a request. It changes nothing."""
+"""The planner reads the cache's state and decides how to serve a request. It changes nothing."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from llamaprefix.core.branch import Branch, Cursor
-from llamaprefix.core.holdings import Holdings
+from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.plan import (
     Demand,
     Fetch,
     Fork,
     Load,
     Open,
-    Park,
     Plan,
     Repack,
     Restore,
     Shift,
     Step,
+    SwapOut,
     Take,
 )
 from llamaprefix.core.policy import Policy, Rank
 from llamaprefix.core.span import BLOCK_TOKENS, Span
+from llamaprefix.core.state import CacheState
 from llamaprefix.core.tokens import NO_TOKENS
 from llamaprefix.core.tree import Match
 from llamaprefix.errors import PinError
 
+LEAST_SHARED = 16  # prompts that share less, such as a template's opening, get no checkpoint
 _MOST_CHECKPOINT_GAP, _LEAST_CHECKPOINT_GAP = 4096, 256
 _LEAST_BATCH = 5  # smaller batches gain too little to pay for a crowd, so that many must fit
 
@@ -49,24 +50,29 @@ class _Route:
 
 @dataclass(frozen=True)
 class Planner:
-    held: Holdings
+    """Turns a `Demand` into a `Plan`: where to resume from, and which branches must make way.
+
+    It owns nothing and changes nothing, so it also answers `lookup`. Only the manager makes one.
+    """
+
+    state: CacheState
     policy: Policy
     ram_bytes: int
 
-    def plan(self, cursor: Cursor, demand: Demand) -> Plan:
+    def plan(self, handle: Handle, demand: Demand) -> Plan:
         cutout = demand.cutout
-        tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, cursor.keys)
-        match = self.held.tree.match(cursor.namespace, tokens, keys)
+        tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, demand.keys)
+        match = self.state.tree.match(handle.namespace, tokens, keys)
         route = self._route(
-            cursor, match, min(match.length, len(tokens) if cutout else demand.limit)
+            handle, match, min(match.length, len(tokens) if cutout else demand.limit)
         )
 
         if cutout is None:
-            route = self._route_by_disk(cursor, match, demand, route)
+            route = self._route_by_disk(handle, match, demand, route)
 
-        leaving = self._leaving(cursor, demand, route)
-        staying = [branch for branch in self.held.branches.values() if branch not in leaving]
-        free = min(set(range(self.held.pool.branches)) - {branch.seq for branch in staying})
+        leaving = self._leaving(handle, demand, route)
+        staying = [branch for branch in self.state.branches.values() if branch not in leaving]
+        free = min(set(range(self.state.pool.branches)) - {branch.seq for branch in staying})
         start: Take | Fork | Open
         if route.source is None:
             start = Open(free)
@@ -82,13 +88,13 @@ class Planner:
             steps.append(Load(route.checkpoint))
         if cutout is not None:
             steps.append(Shift(cutout.start, cutout.gap))
-        parks = tuple(Park(branch) for branch in leaving if branch is not route.source)
+        swap_outs = tuple(SwapOut(branch) for branch in leaving if branch is not route.source)
         reach = route.resume, route.resident, route.restored
-        return Plan(parks, start, tuple(steps), match, *reach, demand.stored)
+        return Plan(swap_outs, start, tuple(steps), match, *reach, demand)
 
-    def _route(self, cursor: Cursor, match: Match, limit: int) -> _Route:
+    def _route(self, handle: Handle, match: Match, limit: int) -> _Route:
         """The furthest point up to `limit` that a branch or saved state can resume from."""
-        memory = self.held.pool.memory
+        memory = self.state.pool.memory
         checkpoint = None
         saved = limit
         if memory.needs_checkpoints:
@@ -101,10 +107,10 @@ class Planner:
             b: depth for b, depth in self._depths(match, limit).items() if memory.resumes(b, depth)
         }
         if live and (resume := max(live.values())) >= saved:
-            return _Route(resume, resume, self._source(cursor, live, resume), resume)
-        return replace(self._route_to_cells(cursor, match, saved), checkpoint=checkpoint)
+            return _Route(resume, resume, self._source(handle, live, resume), resume)
+        return replace(self._route_to_cells(handle, match, saved), checkpoint=checkpoint)
 
-    def _route_to_cells(self, cursor: Cursor, match: Match, length: int) -> _Route:
+    def _route_to_cells(self, handle: Handle, match: Match, length: int) -> _Route:
         """How to get the attention state of the first `length` tokens, which are all held."""
         depths = self._depths(match, length)
         resident = max(depths.values(), default=0)
@@ -115,14 +121,14 @@ class Planner:
                 assert span.block is not None
                 restores.append(Restore(span.block, keep))
                 keep = span.block.start  # a block is restored from its start, or not at all
-        source = self._source(cursor, depths, keep) if keep else None
+        source = self._source(handle, depths, keep) if keep else None
         return _Route(length, resident, source, keep, tuple(reversed(restores)))
 
-    def _route_by_disk(self, cursor: Cursor, match: Match, demand: Demand, other: _Route) -> _Route:
+    def _route_by_disk(self, handle: Handle, match: Match, demand: Demand, other: _Route) -> _Route:
         """`other`, unless the disk reaches further. Only what is not held is read."""
         stored, tokens = demand.stored, demand.tokens
         resume, fetches = min(stored.length, demand.limit), []
-        if self.held.pool.memory.needs_checkpoints:
+        if self.state.pool.memory.needs_checkpoints:
             usable = [piece for piece in stored.checkpoints if piece.end <= resume]
             resume = usable[-1].end if usable else 0
             fetches = [Fetch(piece, NO_TOKENS) for piece in usable[-1:]]
@@ -134,7 +140,9 @@ class Planner:
             if piece.start < base and base > exact:
                 fetches.append(Fetch(piece, tokens[piece.start : base]))
                 base = piece.start
-        route = self._route_to_cells(cursor, match, base)
+        if base > exact:  # the lookup left these blocks out
+            return other
+        route = self._route_to_cells(handle, match, base)
         return replace(route, resume=resume, fetches=tuple(reversed(fetches)))
 
     def _depths(self, match: Match, limit: int) -> dict[Branch, int]:
@@ -142,88 +150,96 @@ class Planner:
         depths: dict[Branch, int] = {}
         for span in reversed(match.spans):
             for seq in span.seqs if span.start < limit else ():
-                depths.setdefault(self.held.branches[seq], min(span.end, limit))
+                depths.setdefault(self.state.branches[seq], min(span.end, limit))
         return depths
 
-    def _source(self, cursor: Cursor, depths: dict[Branch, int], length: int) -> Branch:
+    def _source(self, handle: Handle, depths: dict[Branch, int], length: int) -> Branch:
         """Of the branches that hold `length` tokens, the one that is cheapest to go on in."""
         return min(
             (branch for branch, depth in depths.items() if depth >= length),
-            key=lambda b: (b.owner is not cursor, not self._is_idle(cursor, b), b.length),
+            key=lambda b: (b.owner is not handle, not self._is_idle(handle, b), b.length),
         )
 
-    def _leaving(self, cursor: Cursor, demand: Demand, route: _Route) -> list[Branch]:
+    def _leaving(self, handle: Handle, demand: Demand, route: _Route) -> list[Branch]:
         """The branches that make way. If the source is one of them, it is taken over."""
         leaving: list[Branch] = []
         staying: list[Branch] = []
-        for branch in self.held.branches.values():
+        for branch in self.state.branches.values():
             continued = branch is route.source and (
                 branch.length == route.keep or demand.cutout is not None
             )
-            may_leave = self._is_idle(cursor, branch) and branch not in demand.company
+            may_leave = self._is_idle(handle, branch) and branch not in demand.reserved
             leaves = may_leave and (continued or self._is_in_the_way(branch))
             (leaving if leaves else staying).append(branch)
 
         staying.sort(
-            key=lambda b: (b.pinned, b in demand.company, self._claim(cursor, b)), reverse=True
+            key=lambda b: (b.pinned, b in demand.reserved, self._claim(handle, b)), reverse=True
         )
         while not self._fits(staying, demand, route):
             if staying[-1].pinned:
                 raise PinError(
                     f"pinned prefixes that RAM has no room for leave too little of the engine's "
-                    f"{self.held.pool.cells} cells for {len(demand.tokens)} tokens; release a "
+                    f"{self.state.pool.cells} cells for {len(demand.tokens)} tokens; release a "
                     "pin, or raise ram or pool_tokens"
                 )
             leaving.append(staying.pop())
         return leaving
 
-    def _is_idle(self, cursor: Cursor, branch: Branch) -> bool:
-        return not branch.pinned and (branch.owner is cursor or not self.held.is_active(branch))
+    def _is_idle(self, handle: Handle, branch: Branch) -> bool:
+        return not branch.pinned and (branch.owner is handle or not self.state.is_active(branch))
 
     def _is_in_the_way(self, branch: Branch) -> bool:
         """Whether an idle branch slows the others down, and RAM could take it instead."""
-        size = (branch.length + 1) * self.held.token_bytes
-        return self.held.pool.idle_cells_cost and size < self.ram_bytes
+        size = (branch.length + 1) * self.state.token_bytes
+        return self.state.pool.idle_cells_cost and size < self.ram_bytes
 
-    def _claim(self, cursor: Cursor, branch: Branch) -> tuple[bool, bool, Rank]:
+    def _claim(self, handle: Handle, branch: Branch) -> tuple[bool, bool, Rank]:
         """The branch with the weakest claim is the first to leave the engine."""
-        if not self._is_idle(cursor, branch):
-            return True, True, (0, -branch.owner.visit.request if branch.owner else 0)
+        if not self._is_idle(handle, branch):
+            return True, True, (0, -branch.owner.access.request if branch.owner else 0)
         return False, len(branch.tip.seqs) == 1, self.policy.rank(branch.tip)
 
     def _fits(self, staying: list[Branch], demand: Demand, route: _Route) -> bool:
         if not staying:
             return True
-        if len(staying) >= self.held.pool.branches:
+        if len(staying) >= self.state.pool.branches:
             return False
         ends = [step.block.end for step in route.restores] + [f.piece.end for f in route.fetches]
         shared = min(route.keep, demand.cutout.start) if demand.cutout else route.keep
         length = max(len(demand.tokens), route.resume, *ends)
-        table = self.held.table
+        table = self.state.table
         source = route.source.seq if route.source else None
 
         def cells(branches: list[Branch]) -> int:
             return table.count((b.seq for b in branches), source, shared) + length - shared
 
         needs = {
-            b: demand.company.needs[b.owner] for b in staying if b.owner in demand.company.needs
+            b: demand.reserved.needs[b.owner] for b in staying if b.owner in demand.reserved.needs
         }
-        reserved = sum(needs.values())
-        if needs and self.held.pool.idle_cells_cost:
+        to_come = sum(needs.values())
+        if needs and self.state.pool.idle_cells_cost:
             longest = max(length, *(branch.length + more for branch, more in needs.items()))
-            others = cells(list(needs)) + reserved - longest
-            if others * max(1, (_LEAST_BATCH - 1) / len(needs)) > self.held.pool.crowd:
+            others = cells(list(needs)) + to_come - longest
+            if others * max(1, (_LEAST_BATCH - 1) / len(needs)) > self.state.pool.crowd:
                 return False
-        windows = self.held.pool.memory.window_cells(branch.length for branch in staying)
-        return max(cells(staying), windows + length) + reserved <= table.capacity
+        windows = self.state.pool.memory.window_cells(branch.length for branch in staying)
+        return max(cells(staying), windows + length) + to_come <= table.capacity
 
     def _is_scattered(self, route: _Route) -> bool:
-        if route.source is None or not self.held.pool.idle_cells_cost:
+        if route.source is None or not self.state.pool.idle_cells_cost:
             return False
-        return self.held.table.extent(route.source.seq, route.keep) > route.keep + BLOCK_TOKENS
+        return self.state.table.extent(route.source.seq, route.keep) > route.keep + BLOCK_TOKENS
 
 
-def sparse_checkpoints(start: int, length: int, n_ctx: int) -> range:
-    """Where to keep checkpoints through a long text: about eight to a full context."""
+def checkpoints_for(
+    start: int, length: int, parting: int, stable: int, n_ctx: int
+) -> dict[int, bool]:
+    """Where a prefill of [start, length) keeps checkpoints, and whether each is only a spare.
+
+    They go where the prompt parts from another, where its next turn will part from it, and before
+    its last token. Spares lie through a long text, about eight to a full context.
+    """
     gap = min(max(n_ctx // 8, _LEAST_CHECKPOINT_GAP), _MOST_CHECKPOINT_GAP)
-    return range((start // gap + 1) * gap, length - gap // 4, gap)
+    spares = dict.fromkeys(range((start // gap + 1) * gap, length - gap // 4, gap), True)
+    needed = [stable, length - 1, *([parting] if start + LEAST_SHARED <= parting < length else [])]
+    return spares | {position: False for position in needed if position > start}

@@ -1,7 +1,8 @@
-"""The eviction policy: keep what is likeliest to come back soon, as learnt from the traffic.
+"""The eviction policy: least hit density (LHD), with hazard rates learnt from the traffic.
 
-For each group of marks it keeps a life table: of those that had been idle so long, how many came
-back next. A span is worth the most hits per request of waiting that keeping it can still earn.
+A span's *hit density* is the hits that keeping it can still earn, per request that it waits. The
+lowest is evicted. For each group of ghost entries a life table says how many of those that had
+been idle so long came back next, and the density is the best such ratio over any further stay.
 Time is counted in requests. With no history all groups are alike, which is least recently used.
 """
 
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.core.turns import LEVELS, SHARED, SORTS, TurnCounter, Visit
+from llamaprefix.core.turns import LEVELS, SHARED, SORTS, Access, GhostTable
 
 Floats = NDArray[np.float64]
 Rank = tuple[float, int]
@@ -35,45 +36,47 @@ _PRIOR_OF_LEVEL = np.array([[1.0], *[[4.0]] * (LEVELS - 1)])
 
 
 class Policy:
+    """Ranks spans for eviction. It owns the ghost entries, and is shown each prompt once."""
+
     def __init__(self) -> None:
-        self._counter = TurnCounter()
-        self._idle = np.zeros((_HORIZON, _GROUPS), np.float32)  # marks not yet back, by request
+        self._ghost_table = GhostTable()
+        self._idle = np.zeros((_HORIZON, _GROUPS), np.float32)  # ghosts not yet back, by request
         self._waiting = np.zeros((len(_EDGES) - 1, _GROUPS))  # the same, by age
         self._hits = np.zeros((_GROUPS, len(_EDGES) - 1))
-        self._marks = 0
+        self._ghosts = 0
         self._fitted = 0
         self._worth: list[list[float]] = [[0.0] * len(_EDGES)] * _GROUPS
 
     @property
     def now(self) -> int:
-        return self._counter.requests
+        return self._ghost_table.requests
 
     def rank(self, span: Span) -> Rank:
         """The leaf with the lowest rank is evicted first. In a group, that is the oldest."""
-        age = self._counter.requests - span.used
+        age = self._ghost_table.requests - span.used
         if span.dead or age >= _HORIZON:
             return -1.0, span.used
         return self._worth[span.group][_BIN_OF.item(age)], span.used
 
-    def peek(self, namespace: str, prompt: Tokens) -> Visit:
-        return self._counter.recognise(namespace, prompt).visit
+    def peek(self, namespace: str, prompt: Tokens) -> Access:
+        return self._ghost_table.recognise(namespace, prompt).access
 
-    def visit(self, namespace: str, prompt: Tokens, stored: bool = True) -> Visit:
-        visit, returned = self._counter.visit(namespace, prompt, stored)
-        marks = np.frombuffer(visit.groups, np.uint8)
+    def access(self, namespace: str, prompt: Tokens, stored: bool = True) -> Access:
+        access, returned = self._ghost_table.access(namespace, prompt, stored)
+        ghosts = np.frombuffer(access.groups, np.uint8)
         crossing = self._idle[(self.now - _EDGES) % _HORIZON]  # each is now an edge's age
-        crossing[0] = self._idle[self.now % _HORIZON] = np.bincount(marks, minlength=_GROUPS)
+        crossing[0] = self._idle[self.now % _HORIZON] = np.bincount(ghosts, minlength=_GROUPS)
         self._waiting += crossing[:-1] - crossing[1:]
         if len(returned := returned[self.now - returned["request"] < _HORIZON]):
             ages, groups = self.now - returned["request"], returned["group"]
             np.subtract.at(self._idle, (returned["request"] % _HORIZON, groups), np.float32(1))
             np.subtract.at(self._waiting, (_BIN_OF[ages], groups), 1.0)
             np.add.at(self._hits, (groups, _BIN_OF[ages]), _FADE[ages])
-        self._marks += len(marks)
+        self._ghosts += len(ghosts)
         soon, late = _REFIT_EVERY
         if self.now == 1 or self.now - self._fitted >= min(max(soon, self.now // soon), late):
             self._fit()
-        return visit
+        return access
 
     def _fit(self) -> None:
         self._hits *= _FADE[self.now - self._fitted]
@@ -81,7 +84,9 @@ class Policy:
         waiting = self._waiting.T * _FADE[(_EDGES[:-1] + _EDGES[1:]) // 2]
         at_risk = np.cumsum((self._hits + waiting)[:, ::-1], axis=1)[:, ::-1] - waiting / 2
         shape = LEVELS, SORTS, -1
-        hazard = _hazards(self._hits.reshape(shape), at_risk.reshape(shape), self._marks / self.now)
+        hazard = _hazards(
+            self._hits.reshape(shape), at_risk.reshape(shape), self._ghosts / self.now
+        )
         self._worth = _best_rates(hazard.reshape(_GROUPS, -1)).tolist()
 
 

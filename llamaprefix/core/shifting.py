@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llamaprefix.core.branch import Cursor
+from llamaprefix.core.branch import Handle
 from llamaprefix.core.plan import Cutout
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens, common_prefix
@@ -43,8 +43,8 @@ class RecentChats:
     def __init__(self) -> None:
         self._prompts: deque[_Prompt] = deque(maxlen=_REMEMBERED)
 
-    def remember(self, cursor: Cursor) -> None:
-        tip, length = cursor.tip, cursor.prompt_length - _UNSTABLE
+    def remember(self, handle: Handle) -> None:
+        tip, length = handle.tip, handle.prompt_length - _UNSTABLE
         if tip is not None and not tip.removed and _ANCHOR <= length <= tip.end:
             anchor = tip.path_tokens()[length - _ANCHOR : length]
             tip.sealed = True

@@ -54,8 +54,8 @@ class Checkpoint:
 class Span:
     """The tokens at positions [start, end) of every path that passes through here.
 
-    A child's key is its first token. An *aside* has a negative key instead, so that only a
-    request which knows the key can match it: that is where private and shifted state hangs.
+    A child's key is its first token. A *salted* span has a negative key instead, so that only
+    a request which knows the key can match it: that is where private and shifted state hangs.
     """
 
     namespace: str

@@ -16,7 +16,7 @@ import numpy as np
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Block, Checkpoint, Span
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 
-_ASIDE_KEYS = itertools.count(-1, -1)  # never reused: an open stream may outlive its tree
+_SALTS = itertools.count(-1, -1)  # never reused: an open stream may outlive its tree
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Match:
 
 
 class Tree:
+    """Owns the spans, and counts the bytes saved on them. Only the manager's parts change it."""
+
     def __init__(self, on_idle: Callable[[Span], None] = lambda span: None) -> None:
         """`on_idle` hears of each span that may have become free to evict."""
         self.roots: dict[str, Span] = {}
@@ -47,14 +49,14 @@ class Tree:
                 yield from child.subtree()
 
     def match(self, namespace: str, tokens: Tokens, keys: Sequence[int] = ()) -> Match:
-        """The longest held prefix of `tokens`, entering the asides in `keys`. Changes nothing."""
+        """The longest held prefix of `tokens`, entering the salted branches in `keys`."""
         spans: list[Span] = []
         length, total = 0, len(tokens)
         span = self.roots.get(namespace)
         while span is not None and length == span.end and length < total:
             key = tokens.item(length)
             if keys:
-                key = next((aside for aside in keys if aside in span.children), key)
+                key = next((salt for salt in keys if salt in span.children), key)
             if (span := span.children.get(key)) is None:
                 break
             if span.tokens.tobytes() == tokens[length : span.end].tobytes():  # sooner than arrays
@@ -73,16 +75,16 @@ class Tree:
             span = span.parent
         return span if span.end == position else self._split(span, position)
 
-    def extend(self, tip: Span, tokens: Tokens, seq: int, *, aside: bool = False) -> Span:
+    def extend(self, tip: Span, tokens: Tokens, seq: int, *, salted: bool = False) -> Span:
         """Record that `seq`, which ends at `tip`, now holds `tokens` too. Returns its new tip."""
         while len(tokens):
-            key = next(_ASIDE_KEYS) if aside else int(tokens[0])
+            key = next(_SALTS) if salted else int(tokens[0])
             if (child := tip.children.get(key)) is None:
                 child = self._add(tip, key, tokens[:BLOCK_TOKENS].copy())
             else:
                 child = self.boundary(child, child.start + common_prefix(child.tokens, tokens))
             child.seqs |= {seq}
-            tip, tokens, aside = child, tokens[len(child.tokens) :], False
+            tip, tokens, salted = child, tokens[len(child.tokens) :], False
         return tip
 
     def lengthen(self, tip: Span, tokens: Tokens) -> Span:

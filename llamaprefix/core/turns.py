@@ -1,8 +1,8 @@
 """Recognising what comes back without a session id, even after its state was evicted.
 
-A prompt leaves a *mark* at the end of each full page and one at its own end. A prompt that has
-another's end mark is its next turn. Only hashes are kept, in a table of fixed size. A collision
-can misjudge what to evict, never what to answer.
+A prompt leaves a *ghost entry* at the end of each full page and one at its own end. A prompt that
+has another's end entry is its next turn. Only hashes are kept, in a table of fixed size. A
+collision can misjudge what to evict, never what to answer.
 """
 
 from __future__ import annotations
@@ -18,24 +18,24 @@ from llamaprefix.core.tokens import Tokens
 
 UNSTABLE_TOKENS = 8  # templates may rewrite the end of a prompt once it is history
 
-# A mark's *group* is a level, for how often its chat came back, and a sort. The first sorts are
-# for a chat's own pages, by how many the prompt added, in powers of four.
+# A ghost entry's *group* is a level, for how often its chat came back, and a sort. The first sorts
+# are for a chat's own pages, by how many the prompt added, in powers of four.
 LEVELS, SORTS = 5, 7
 ENDING, SHARED = 5, 6  # what follows the last full page; a page that other chats have too
-_BACK = LEVELS * SORTS  # in place of a group, once an end mark has come back
+_BACK = LEVELS * SORTS  # in place of a group, once an end entry has come back
 _LEVEL_OF = np.array([0, 1, 2, 3, 3, 4], np.uint8)
 _MOST_COUNT = len(_LEVEL_OF) - 1
 
 _SLOT_BITS = 18
-_MARK = np.dtype(
+_GHOST = np.dtype(
     [("hash", "u8"), ("request", "i8"), ("length", "i4")]
     + [(name, "u1") for name in ("group", "count", "turns", "is_last", "stored")]
 )
-Marks = NDArray[Any]
+Ghosts = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Visit:
+class Access:
     """One request's place in its chat."""
 
     request: int = 0
@@ -50,26 +50,26 @@ class Visit:
 
 
 class Recognised(NamedTuple):
-    visit: Visit
-    marks: Marks  # that the prompt would leave
-    pages: Marks  # that it has found
-    ended: Marks  # the end mark that it has found, if any
+    access: Access
+    ghosts: Ghosts  # that the prompt would leave
+    pages: Ghosts  # that it has found
+    ended: Ghosts  # the end entry that it has found, if any
 
 
-class TurnCounter:
+class GhostTable:
     def __init__(self) -> None:
         self.requests = 0
-        self._table = np.zeros(2**_SLOT_BITS, _MARK)
+        self._table = np.zeros(2**_SLOT_BITS, _GHOST)
         self._weights: NDArray[np.uint64] = np.empty(0, np.uint64)
 
-    def visit(self, namespace: str, prompt: Tokens, stored: bool = True) -> tuple[Visit, Marks]:
-        """Also returns the marks that the prompt came back to, as they were."""
-        visit, marks, pages, ended = self.recognise(namespace, prompt)
-        self.requests = visit.request
-        marks["stored"] = stored
+    def access(self, namespace: str, prompt: Tokens, stored: bool = True) -> tuple[Access, Ghosts]:
+        """Also returns the ghosts that the prompt came back to, as they were."""
+        access, ghosts, pages, ended = self.recognise(namespace, prompt)
+        self.requests = access.request
+        ghosts["stored"] = stored
         self._table["group"][_slots(ended["hash"])] = _BACK  # it stays, for a regenerated turn
-        self._table[_slots(marks["hash"])] = marks
-        return visit, np.concatenate([pages, ended[ended["group"] != _BACK]])
+        self._table[_slots(ghosts["hash"])] = ghosts
+        return access, np.concatenate([pages, ended[ended["group"] != _BACK]])
 
     def recognise(self, namespace: str, prompt: Tokens) -> Recognised:
         request = self.requests + 1
@@ -92,26 +92,26 @@ class TurnCounter:
         if seen and (last := pages[seen - 1])["is_last"] and last["count"] < 3:
             level = max(level, min(_MOST_COUNT, int(last["turns"]) + 1))  # it changed its end
 
-        marks = np.zeros(full + 1, _MARK)
+        ghosts = np.zeros(full + 1, _GHOST)
         counts = np.minimum(pages["count"] + 1, _MOST_COUNT) * is_seen
         own = _LEVEL_OF[level] * SORTS + min(ENDING - 1, ((full - seen).bit_length() + 1) // 2)
-        marks["hash"][:full], marks["count"][:full], marks["turns"] = hashes, counts, level
-        marks["group"][:full] = np.where(counts > level, _LEVEL_OF[counts] * SORTS + SHARED, own)
-        marks["request"], marks["is_last"][full - 1 : full] = request, True
+        ghosts["hash"][:full], ghosts["count"][:full], ghosts["turns"] = hashes, counts, level
+        ghosts["group"][:full] = np.where(counts > level, _LEVEL_OF[counts] * SORTS + SHARED, own)
+        ghosts["request"], ghosts["is_last"][full - 1 : full] = request, True
         group = _LEVEL_OF[turns] * SORTS + ENDING
-        marks[-1] = (~terms[:length].sum(), request, len(prompt), group, 0, turns, False, True)
+        ghosts[-1] = (~terms[:length].sum(), request, len(prompt), group, 0, turns, False, True)
 
-        visit = Visit(request, turns, previous, marks["group"].tobytes())
+        access = Access(request, turns, previous, ghosts["group"].tobytes())
         reach = start + int(np.flatnonzero(is_end).max(initial=-1 - start)) + 1
         if reach or seen:
-            mark = ended[0] if reach > seen * BLOCK_TOKENS else pages[seen - 1]
-            seen_at = int(mark["request"] * mark["stored"])
-            visit = replace(visit, seen=max(reach, seen * BLOCK_TOKENS), seen_at=seen_at)
-        return Recognised(visit, marks, pages[is_seen], ended)
+            ghost = ended[0] if reach > seen * BLOCK_TOKENS else pages[seen - 1]
+            seen_at = int(ghost["request"] * ghost["stored"])
+            access = replace(access, seen=max(reach, seen * BLOCK_TOKENS), seen_at=seen_at)
+        return Recognised(access, ghosts, pages[is_seen], ended)
 
-    def _look_up(self, hashes: NDArray[np.uint64]) -> tuple[Marks, NDArray[np.bool_]]:
-        marks = self._table.take(_slots(hashes))
-        return marks, marks["hash"] == hashes
+    def _look_up(self, hashes: NDArray[np.uint64]) -> tuple[Ghosts, NDArray[np.bool_]]:
+        ghosts = self._table.take(_slots(hashes))
+        return ghosts, ghosts["hash"] == hashes
 
     def _terms(self, namespace: str, tokens: Tokens) -> NDArray[np.uint64]:
         """The hash of a prefix is the sum of its terms."""

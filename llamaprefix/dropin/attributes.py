@@ -1,22 +1,25 @@
-"""Stock `Llama` with its state moved out of the instance and into requests."""
+"""Stock `Llama` with its state moved out of the instance and into calls."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from llama_cpp._internals import LlamaContext, LlamaModel
 from llama_cpp.llama import Llama as StockLlama
 
+from llamaprefix.chat.renderer import Renderer
 from llamaprefix.dropin.backend import Backend
-from llamaprefix.dropin.context import RequestContext
+from llamaprefix.dropin.call import Scores
+from llamaprefix.dropin.context import CallContext
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.lifetime import Lifetime
-from llamaprefix.dropin.request import Scores
 from llamaprefix.engine.context import Logits
 from llamaprefix.errors import ClosedError
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -30,33 +33,45 @@ class Loaded:
     backend: Backend | None = None  # None while loading, and with the cache off
 
 
-def _of_request(name: str) -> Any:
-    def read(llm: RequestAttributes) -> Any:
+def _of_call(name: str) -> Any:
+    def read(llm: CallAttributes) -> Any:
         return getattr(llm._prefix_frames.current(), name)
 
-    def write(llm: RequestAttributes, value: Any) -> None:
+    def write(llm: CallAttributes, value: Any) -> None:
         setattr(llm._prefix_frames.to_change(), name, value)
 
     return property(read, write)
 
 
-class RequestAttributes(StockLlama):
+class CallAttributes(StockLlama):
     _prefix_loaded: Loaded
     _prefix_frames: Frames
     _prefix_tune: Callable[[Any, Any], None] | None = None  # set until the context is made
 
-    input_ids = _of_request("input_ids")
-    n_tokens = _of_request("n_tokens")
-    _sampler = _of_request("sampler")
-    _requires_eval = _of_request("requires_eval")
+    input_ids = _of_call("input_ids")
+    n_tokens = _of_call("n_tokens")
+    _sampler = _of_call("sampler")
+    _requires_eval = _of_call("requires_eval")
+
+    def _renderer(self) -> Renderer:
+        frames = self._prefix_frames
+        backend = frames.backend
+
+        def in_a_frame(work: Callable[[], T]) -> T:
+            trial = backend.new_call(frames.latest.options, frames.latest, inherit=False)
+            return frames.run(trial, Phase.RENDER, work)
+
+        return Renderer(
+            self, backend.n_ctx, trims=backend.config.overflow == "trim", run=in_a_frame
+        )
 
     @property
     def scores(self) -> Logits:
-        request = self._prefix_frames.current()
+        call = self._prefix_frames.current()
         if self._prefix_loaded.backend is not None:
-            self._prefix_loaded.backend.fill_scores(request, 0, request.n_tokens)
-        request.scores.handed_out = True
-        return request.scores.array
+            self._prefix_loaded.backend.fill_scores(call, 0, call.n_tokens)
+        call.scores.handed_out = True
+        return call.scores.array
 
     @scores.setter
     def scores(self, array: Logits) -> None:
@@ -65,19 +80,19 @@ class RequestAttributes(StockLlama):
     @property
     def _scores(self) -> Logits:
         """Upstream's completion code reads only rows that it asked for, so it needs no filling."""
-        request = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
-        return (request.scores.array if request else self.scores)[: self.n_tokens]
+        call = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
+        return (call.scores.array if call else self.scores)[: self.n_tokens]
 
     @property
     def _seed(self) -> int:
-        request = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
-        return self._prefix_loaded.seed if request is None or request.seed is None else request.seed
+        call = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
+        return self._prefix_loaded.seed if call is None or call.seed is None else call.seed
 
     @_seed.setter
     def _seed(self, seed: int) -> None:
         self._prefix_loaded.seed = seed
-        if (request := self._prefix_frames.within(Phase.COMPLETION)) is not None:
-            request.seed = seed
+        if (call := self._prefix_frames.within(Phase.COMPLETION)) is not None:
+            call.seed = seed
 
     @property
     def cache(self) -> Any:
@@ -124,9 +139,7 @@ class RequestAttributes(StockLlama):
         if loaded.context is None or loaded.lifetime.freed:
             raise ClosedError
         return (
-            RequestContext(loaded.context, self._prefix_frames)
-            if loaded.backend
-            else loaded.context
+            CallContext(loaded.context, self._prefix_frames) if loaded.backend else loaded.context
         )
 
     @_ctx.setter

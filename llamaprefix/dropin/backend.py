@@ -1,29 +1,33 @@
-"""Stock's `reset` and `eval`, done for one request through the cache."""
+"""Stock's `reset`, `eval` and generation, done for one call through the engine loop."""
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import threading
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Generator
+from typing import Any, Protocol
 
 import numpy as np
 
+from llamaprefix.cache.reporting import Prompt
 from llamaprefix.config import CacheConfig
-from llamaprefix.core.branch import Cursor
+from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens, common_prefix
-from llamaprefix.dropin.request import Bequest, Request, Scores
+from llamaprefix.diagnosis import Diagnosis
+from llamaprefix.dropin.call import Call, Origin, Scores
+from llamaprefix.dropin.options import Options
+from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import PromptError, StateError
+from llamaprefix.errors import ClosedError, ContextOverflow, StateError
 from llamaprefix.insight.watch import Watch
 from llamaprefix.report import Reason, Report
-from llamaprefix.runtime import flushing
-from llamaprefix.runtime.forking import survive_forks
-from llamaprefix.runtime.job import Job
-from llamaprefix.runtime.lending import Lender
-from llamaprefix.runtime.options import Options
-from llamaprefix.runtime.scheduler import Scheduler
+from llamaprefix.scheduler import upkeep
+from llamaprefix.scheduler.exclusive import ExclusiveAccess
+from llamaprefix.scheduler.loop import EngineLoop
+from llamaprefix.scheduler.reply import Reply
+from llamaprefix.scheduler.request import Request
 
 
 class Witness(Protocol):
@@ -34,214 +38,299 @@ class Witness(Protocol):
 
 
 class Backend:
-    """One for each loaded model, shared with every `with_cache` of it."""
+    """Turns what a `Call` asks for into requests, and their results back into stock's attributes.
 
-    def __init__(self, scheduler: Scheduler, config: CacheConfig, *, logits_all: bool) -> None:
-        self.scheduler = scheduler
+    There is one for each loaded model, shared with every `with_cache` of it. It owns the engine
+    loop and closes it. Any thread may call it, for a call that the thread is advancing.
+    """
+
+    def __init__(
+        self,
+        loop: EngineLoop,
+        config: CacheConfig,
+        tokenizer: CheckedTokenizer,
+        *,
+        logits_all: bool,
+    ) -> None:
+        self.loop = loop
+        self.manager = loop.manager
         self.config = config
-        self.guard = scheduler.guard
-        self.lender = Lender(scheduler)
-        self.memory = scheduler.guard.executor.memory
-        self.n_ctx = scheduler.n_ctx
-        self.n_vocab = scheduler.guard.executor.engine.n_vocab
+        self.tokenizer = tokenizer
+        self.exclusive = ExclusiveAccess(loop)
+        self.memory = loop.manager.memory
+        self.n_ctx = loop.manager.n_ctx
+        self.n_vocab = loop.manager.engine.n_vocab
+        self.epoch = 0  # counts calls of clear(), after which no earlier logits can be trusted
+        self.witnesses: list[Witness] = []
         self._logits_all = logits_all
         self._decoded_uncached = 0
         self._watch = Watch()
-        self.witnesses: list[Witness] = []
-        if self.guard.persister is not None:
-            atexit.register(self._flush_at_exit)
-            survive_forks(self.guard)
+        atexit.register(self._at_exit)
 
     def close(self, then: Callable[[], None]) -> None:
-        persister = self.guard.persister
-        if persister is not None and persister.thread is threading.current_thread():
-            # The garbage collector has interrupted the writer, which may be inside the engine.
-            threading.Thread(target=self.close, args=[then], daemon=False).start()
-            return
-        atexit.unregister(self._flush_at_exit)
-        try:
-            flushing.finish_writing(self.scheduler)
-        finally:
-            self.guard.close()
+        writer = self.manager.writer
+        if self.manager.is_closed:
             then()
+        elif (
+            self.manager.lock.is_held_here()
+            or self.loop.is_own_thread()
+            or (writer is not None and writer.is_writing_here())
+        ):  # a signal handler or a finalizer has interrupted work that closing must wait for
+            threading.Thread(target=self.close, args=[then], daemon=False).start()
+        else:
+            atexit.unregister(self._at_exit)
+            try:
+                self._finish_writing()
+            finally:
+                self.manager.close()
+                then()
 
-    def _flush_at_exit(self) -> None:
+    def _at_exit(self) -> None:
         """The model stays open, since other exit handlers may still use it."""
-        persister = self.guard.persister
-        flushing.finish_writing(self.scheduler)
-        if persister is not None and persister.thread is not None:
-            persister.thread.join()  # frozen by the interpreter, it could hold the lock forever
+        self.loop.retire_thread()
+        self._finish_writing()
 
-    def new_request(self, options: Options, latest: Request, *, inherit: bool) -> Request:
-        """An empty request. With `inherit` it takes over what `latest` has finished with."""
-        request = Request(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
-        request.cursor = Cursor(options.namespace, options.store)
+    def _finish_writing(self) -> None:
+        if (writer := self.manager.writer) is not None:
+            try:
+                with contextlib.suppress(ClosedError):
+                    upkeep.flush(self.loop)
+            finally:
+                writer.stop()
+
+    def new_call(self, options: Options, latest: Call, *, inherit: bool) -> Call:
+        """An empty call. With `inherit` it takes over what `latest` has finished with."""
+        call = Call(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
+        call.handle = Handle(options.namespace, options.store)
         if not inherit:  # the pages of np.zeros cost nothing until they are written
             rows = self.n_ctx if self._logits_all else len(latest.scores.array)
-            request.scores = Scores(np.zeros((rows, self.n_vocab), np.float32))
+            call.scores = Scores(np.zeros((rows, self.n_vocab), np.float32))
         if inherit:
-            request.sampler = latest.sampler
-            if latest.bequest is not Bequest.NONE:
-                _copy_tokens(latest, request)
-                request.guest, request.bequest = latest.guest, latest.bequest
-                request.epoch = latest.epoch
-        return request
+            call.sampler = latest.sampler
+            if latest.origin is not Origin.NONE:
+                _copy_tokens(latest, call)
+                call.external, call.origin = latest.external, latest.origin
+                call.epoch = latest.epoch
+        return call
 
-    def copy_request(self, running: Request) -> Request:
-        """A request with the same tokens, for low-level calls made beside an open stream."""
-        request = self.new_request(running.options, running, inherit=False)
-        _copy_tokens(running, request)
-        request.cursor.keys = running.cursor.keys
-        if running.guest is not None:
-            request.guest = self.lender.copy(running.guest)
+    def copy_call(self, running: Call) -> Call:
+        """A call with the same tokens, for low-level calls made beside an open stream."""
+        call = self.new_call(running.options, running, inherit=False)
+        _copy_tokens(running, call)
+        call.handle.keys = running.handle.keys
+        if running.external is not None:
+            call.external = self.exclusive.copy(running.external)
         if self._logits_all:
-            request.scores.align(request.tokens, 0)
-        return request
+            call.scores.align(call.tokens, 0)
+        return call
 
-    def reset(self, request: Request) -> None:
-        self.guard.finish(request.cursor)
-        request.cursor = Cursor(request.options.namespace, request.options.store)
-        request.n_tokens = request.evaluated = 0
-        request.requires_eval = True
-        request.logits = request.guest = None
-        request.bequest = Bequest.NONE
+    def reset(self, call: Call) -> None:
+        self.loop.release(call.handle)
+        call.handle = Handle(call.options.namespace, call.options.store)
+        call.n_tokens = call.evaluated = 0
+        call.requires_eval = True
+        call.logits = call.external = None
+        call.origin = Origin.NONE
 
-    def open_generation(self, request: Request, prompt: Tokens) -> None:
-        """Start from nothing, unless the request has state that the cache can't give it."""
-        bequest, request.bequest = request.bequest, Bequest.NONE
-        shared = common_prefix(request.tokens, prompt)
-        if bequest is Bequest.LOADED:
-            goes_on, request.bequest = self._is_worth_staying(request, prompt, shared), bequest
+    def open_generation(self, call: Call, prompt: Tokens) -> None:
+        """Start from nothing, unless the call has state that the cache can't give it."""
+        origin, call.origin = call.origin, Origin.NONE
+        shared = common_prefix(call.tokens, prompt)
+        if origin is Origin.LOADED:
+            goes_on, call.origin = self._is_worth_staying(call, prompt, shared), origin
         else:
-            goes_on = bequest is Bequest.NONE or shared == request.n_tokens
-        if request.guest is None or not goes_on:
-            self.reset(request)
+            goes_on = origin is Origin.NONE or shared == call.n_tokens
+        if call.external is None or not goes_on:
+            self.reset(call)
 
-    def eval(self, request: Request, ids: object) -> None:
+    def eval(self, call: Call, ids: object) -> None:
         new = as_tokens(ids, self.n_vocab)
-        start, stop = request.n_tokens, request.n_tokens + len(new)
+        start, stop = call.n_tokens, call.n_tokens + len(new)
         if not 0 <= start <= stop <= self.n_ctx:
-            raise PromptError(f"Requested tokens ({stop}) exceed context window of {self.n_ctx}")
+            raise ContextOverflow(stop, self.n_ctx)
         if len(new):
-            self.notice_foreign_tokens(request)
-            request.evaluated, request.logits = start, None
-            request.input_ids[start:stop] = new
-            self._evaluate(request, start, stop)
-        request.opens_generation = False
+            self.notice_foreign_tokens(call)
+            call.evaluated, call.logits = start, None
+            call.input_ids[start:stop] = new
+            self._evaluate(call, start, stop)
+        call.opens_generation = False
 
-    def logits(self, request: Request, index: int) -> Logits:
+    def generate(
+        self,
+        call: Call,
+        tokens: Tokens,
+        pick: Callable[[Tokens, Logits], int],
+        reply: Reply,
+        *,
+        streams: bool,
+    ) -> Generator[str, None, None]:
+        """Have the loop generate `reply`. With `streams`, yield its chunks as they come."""
+        self.reset(call)
+        on_progress = call.options.on_progress
+        request = self._request(call, tokens, is_prompt=True, sample=pick, reply=reply)
+        request.streams, request.reports_progress = streams, on_progress is not None
+        if self.witnesses:
+            request.sample = self._witnessed(pick, request, call)
+        with contextlib.closing(self.loop.run(request)) as outputs:
+            for output in outputs:
+                if call.report is None and on_progress is not None:
+                    on_progress(output.n_computed, len(tokens))
+                if (stop := output.n_computed) >= max(len(tokens), call.n_tokens):
+                    call.input_ids[call.n_tokens : stop] = output.tokens[call.n_tokens : stop]
+                    call.n_tokens = call.evaluated = stop
+                    call.requires_eval = False
+                    if call.report is None:
+                        self._announce(call, request.report(call.chat))
+                yield from output.texts
+        call.logits = request.logits
+
+    def logits(self, call: Call, index: int) -> Logits:
         """Row `index` of the last `eval`, counted from its end as `llama_sampler_sample` does."""
         if index != -1:
-            if not (self._logits_all and -request.n_tokens <= index < 0):
+            if not (self._logits_all and -call.n_tokens <= index < 0):
                 raise StateError(
                     "there are no logits at that index; only logits_all=True keeps all"
                 )
-            position = request.n_tokens + index
-            self.fill_scores(request, position, position + 1)
-            row: Logits = request.scores.array[position]
+            position = call.n_tokens + index
+            self.fill_scores(call, position, position + 1)
+            row: Logits = call.scores.array[position]
             return row
-        self.notice_foreign_tokens(request)
-        if request.logits is None or request.evaluated != request.n_tokens:
-            self._evaluate(request, request.n_tokens - 1, request.n_tokens, announce=False)
-        assert request.logits is not None
-        return request.logits
+        self.notice_foreign_tokens(call)
+        if call.logits is None or call.evaluated != call.n_tokens:
+            self._evaluate(call, call.n_tokens - 1, call.n_tokens, announce=False)
+        assert call.logits is not None
+        return call.logits
 
-    def fill_scores(self, request: Request, start: int, stop: int) -> None:
+    def fill_scores(self, call: Call, start: int, stop: int) -> None:
         """Decode again the reused tokens of [start, stop), now that their logits are read."""
-        if not self._logits_all or request.guest is not None:
+        if not self._logits_all or call.external is not None:
             return
-        if len(missing := request.scores.missing(start, min(stop, request.evaluated))):
-            tokens = request.input_ids[: missing[-1] + 1]
-            job = Job(tokens=tokens, limit=int(missing[0]), on_rows=request.scores.write)
-            cursor = self.cursor_beside(request)
+        if len(missing := call.scores.missing(start, min(stop, call.evaluated))):
+            tokens = call.input_ids[: missing[-1] + 1]
+            handle, limit = self.handle_beside(call), int(missing[0])
+            request = Request(handle=handle, tokens=tokens, limit=limit, on_rows=call.scores.write)
             try:
-                self.scheduler.evaluate(cursor, job)
+                self.loop.evaluate(request)
             finally:
-                self.guard.finish(cursor)
+                self.loop.release(handle)
 
-    def rewind(self, request: Request, length: int) -> bool:
-        if request.guest is not None:
-            return self.lender.rewind(request.guest, length)
-        self.scheduler.rewind(request.cursor, length)
+    def rewind(self, call: Call, length: int) -> bool:
+        if call.external is not None:
+            return self.exclusive.rewind(call.external, length)
+        self.manager.call(lambda: self.manager.rewind(call.handle, length))
         return True
 
-    def borrow(self, request: Request) -> None:
-        """Give the request sequence 0 and the engine to itself, from now on."""
-        if request.guest is None:
-            tokens = request.input_ids[: min(request.n_tokens, request.evaluated)]
-            request.guest = self.lender.admit(self.cursor_beside(request), tokens)
+    def take_engine(self, call: Call) -> None:
+        """Give the call sequence 0 and the engine to itself, from now on."""
+        if call.external is None:
+            tokens = call.input_ids[: min(call.n_tokens, call.evaluated)]
+            call.external = self.exclusive.begin(self.handle_beside(call), tokens)
         else:
-            self.lender.resume(request.guest)
+            self.exclusive.resume(call.external)
 
-    def cursor_beside(self, request: Request) -> Cursor:
-        """A cursor that finds only exact state, even if the request's was shifted."""
-        return Cursor(request.options.namespace, request.options.store)
+    def handle_beside(self, call: Call) -> Handle:
+        """A handle that finds only exact state, even if the call's was shifted."""
+        return Handle(call.options.namespace, call.options.store)
 
-    def notice_foreign_tokens(self, request: Request) -> None:
-        if request.guest is None and request.n_tokens > request.evaluated:
-            adopted = self.lender.adopt(request.cursor, request.evaluated, request.n_tokens)
-            (request.guest, request.logits), request.evaluated = adopted, request.n_tokens
+    def notice_foreign_tokens(self, call: Call) -> None:
+        if call.external is None and call.n_tokens > call.evaluated:
+            adopted = self.exclusive.adopt(call.handle, call.evaluated, call.n_tokens)
+            (call.external, call.logits), call.evaluated = adopted, call.n_tokens
 
-    def _is_worth_staying(self, request: Request, prompt: Tokens, shared: int) -> bool:
+    def _is_worth_staying(self, call: Call, prompt: Tokens, shared: int) -> bool:
         """Loaded state saves a prefill, but nothing on top of it is cached. So stay on it only
         until as much has been decoded there as moving to the cache would cost."""
-        if request.epoch != self.scheduler.epoch or not request.options.reuse:
+        if call.epoch != self.epoch or not call.options.reuse:
             return False
-        job = Job(tokens=prompt, limit=len(prompt) - 1, is_prompt=True)
-        moving = shared - self.scheduler.preview(request.options.namespace, job).cached_tokens
+        found = upkeep.preview(
+            self.manager, call.options.namespace, prompt, len(prompt) - 1, Prompt()
+        )
+        moving = shared - found.report.cached_tokens
         stays = self._decoded_uncached < moving
         self._decoded_uncached = self._decoded_uncached + len(prompt) - shared if stays else 0
         return stays
 
-    def _evaluate(self, request: Request, start: int, stop: int, *, announce: bool = True) -> None:
-        options = request.options
-        tokens = request.input_ids[:stop]
-        job = Job(tokens=tokens, position=start, limit=stop - 1, cancel=options.cancel)
-        if self._logits_all:
-            self._ask_for_rows(request, job)
+    def _request(self, call: Call, tokens: Tokens, *, is_prompt: bool, **fields: Any) -> Request:
+        options = call.options
+        request = Request(
+            handle=call.handle,
+            tokens=tokens,
+            limit=len(tokens) - 1,
+            cancel=options.cancel,
+            **fields,
+        )
         if not options.reuse:
-            job.limit, job.reuse = start, False
-        if announce and (request.opens_generation or start == 0):
-            job.is_prompt, job.stable = start == 0, request.stable
-        if announce and (request.opens_generation or not request.running):
-            job.on_progress = options.on_progress
+            request.limit = request.n_computed
+        if is_prompt:
+            stable = 0 if call.unstable is None else len(tokens) - call.unstable
+            request.prompt = Prompt(reuse=options.reuse, stable=stable)
+            if call.external is None:
+                upkeep.mend_pins(self.loop)
+        return request
 
-        if request.guest is None:
-            self.scheduler.evaluate(request.cursor, job)
+    def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
+        is_prompt = announce and start == 0
+        request = self._request(call, call.input_ids[:stop], is_prompt=is_prompt, n_computed=start)
+        if self._logits_all:
+            self._ask_for_rows(call, request)
+        report = None
+        if call.external is None:
+            shows_progress = announce and (call.opens_generation or not call.running)
+            self.loop.evaluate(request, call.options.on_progress if shows_progress else None)
+            report = request.report(call.chat) if request.findings else None
         else:
-            self.lender.evaluate(request.guest, job)
-            if request.opens_generation and request.bequest is Bequest.LOADED:
-                job.report = Report(
-                    prompt_tokens=stop,
-                    matched_tokens=start,
-                    engine_tokens=start,
-                    reason=Reason.EXTENDED,
-                )
-        if request.guest is not None or request.cursor.is_approximate():
-            request.scores.epoch = None
-        request.n_tokens = request.evaluated = stop
-        request.logits, request.requires_eval = job.logits, False
-        if job.report is not None:
-            request.report = report = job.final_report(request.chat)
-            self._watch.note(report)
+            self.exclusive.evaluate(call.external, request)
+            if call.opens_generation and call.origin is Origin.LOADED:
+                report = _of_loaded_state(call, start, stop)
+        if call.external is not None or call.handle.is_approximate():
+            call.scores.epoch = None
+        call.n_tokens = call.evaluated = stop
+        call.logits, call.requires_eval = request.logits, False
+        if report is not None:
+            self._announce(call, report)
+
+    def _announce(self, call: Call, report: Report) -> None:
+        call.report = report
+        self._watch.note(report)
+        for witness in self.witnesses.copy():
+            witness.on_report(report)
+        if call.options.on_report is not None:
+            call.options.on_report(report)
+
+    def _witnessed(
+        self, pick: Callable[[Tokens, Logits], int], request: Request, call: Call
+    ) -> Callable[[Tokens, Logits], int]:
+        def witnessed(tokens: Tokens, logits: Logits) -> int:
             for witness in self.witnesses.copy():
-                witness.on_report(report)
-            if options.on_report is not None:
-                options.on_report(report)
+                witness.on_sample(tokens, logits, request.report(call.chat))
+            return pick(tokens, logits)
 
-    def _ask_for_rows(self, request: Request, job: Job) -> None:
-        scores, stop = request.scores, len(job.tokens)
-        if scores.epoch != self.scheduler.epoch and job.position == 0:
-            scores.known[:], scores.epoch = False, self.scheduler.epoch
+        return witnessed
+
+    def _ask_for_rows(self, call: Call, request: Request) -> None:
+        scores, start, stop = call.scores, request.n_computed, len(request.tokens)
+        if scores.epoch != self.epoch and start == 0:
+            scores.known[:], scores.epoch = False, self.epoch
         if scores.handed_out:
-            scores.known[job.position :] = False
-        scores.align(job.tokens, job.position)
-        job.on_rows = scores.write
-        if not request.opens_generation or request.echoes:
-            job.limit = int(scores.missing(job.position, stop).min(initial=stop - 1))
+            scores.known[start:] = False
+        scores.align(request.tokens, start)
+        request.on_rows = scores.write
+        if not call.opens_generation or call.echoes:
+            request.limit = int(scores.missing(start, stop).min(initial=request.limit))
 
 
-def _copy_tokens(source: Request, target: Request) -> None:
+def _of_loaded_state(call: Call, reused: int, length: int) -> Report:
+    report = Report(
+        prompt_tokens=length,
+        matched_tokens=reused,
+        engine_tokens=reused,
+        reason=Reason.EXTENDED,
+        dropped_messages=call.chat.dropped,
+    )
+    return report._diagnosed_by(Diagnosis)
+
+
+def _copy_tokens(source: Call, target: Call) -> None:
     target.input_ids[: source.n_tokens] = source.tokens
     target.n_tokens, target.evaluated = source.n_tokens, source.evaluated
     target.logits, target.requires_eval = source.logits, source.requires_eval

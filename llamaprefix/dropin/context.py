@@ -8,20 +8,19 @@ from typing import Any
 from llama_cpp._internals import LlamaContext, LlamaSampler
 from llama_cpp.llama import LogitsProcessor
 
+from llamaprefix.chat.renderer import NeedsContext
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.dropin.call import Origin
 from llamaprefix.dropin.frames import Frames, Phase
-from llamaprefix.dropin.request import Bequest
+from llamaprefix.engine.context import Logits
 from llamaprefix.engine.sampling import Chain
 
 _CHANGES_MEMORY = ("decode", "encode", "kv_cache_")
 _REACHES_MEMORY = ("ctx", "memory")
 
 
-class NeedsContext(BaseException):
-    """A chat handler that was only to be rendered went for the context."""
-
-
-class RequestContext:
-    """The real context, except that code which would change its memory is lent the engine first."""
+class CallContext:
+    """The real context, except that code which would change its memory gets exclusive access."""
 
     __slots__ = ("_real", "frames")
 
@@ -32,31 +31,29 @@ class RequestContext:
     def __getattr__(self, name: str) -> Any:
         in_handler = name in _REACHES_MEMORY and self.frames.within(Phase.HANDLER, Phase.RENDER)
         if in_handler or name.startswith(_CHANGES_MEMORY):
-            self.borrow()
+            self.take_engine()
         return getattr(self._real, name)
 
     def n_ctx(self) -> int:
         return self.frames.backend.n_ctx
 
     def kv_cache_seq_rm(self, seq_id: int, p0: int, p1: int) -> bool:
-        if (request := self.frames.within(Phase.GENERATE)) is not None:
-            return self.frames.backend.rewind(request, p0)
-        self.borrow()
+        if (call := self.frames.within(Phase.GENERATE)) is not None:
+            return self.frames.backend.rewind(call, p0)
+        self.take_engine()
         return self._real.kv_cache_seq_rm(seq_id, p0, p1)
 
-    def borrow(self) -> None:
-        frame = self.frames.local.frame
-        if frame is not None:
-            if frame.phase is Phase.RENDER:
-                raise NeedsContext
-            frame.hold_engine()
-        request = self.frames.to_change()
-        self.frames.backend.borrow(request)
-        request.bequest = Bequest.NONE
+    def take_engine(self) -> None:
+        if self.frames.within(Phase.RENDER):
+            raise NeedsContext
+        self.frames.hold_engine()
+        call = self.frames.to_change()
+        self.frames.backend.take_engine(call)
+        call.origin = Origin.NONE
 
 
-class RequestSampler:
-    """Samples from the request's own logits. Processors run here, where they are free to raise."""
+class CallSampler:
+    """Samples from the call's own logits. Processors run here, where they are free to raise."""
 
     def __init__(
         self, stock: LlamaSampler, chain: Chain, processors: Sequence[LogitsProcessor]
@@ -68,17 +65,18 @@ class RequestSampler:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock, name)
 
-    def sample(self, ctx: RequestContext, idx: int = -1) -> int:
-        request = ctx.frames.current()
-        logits = ctx.frames.backend.logits(request, idx)
+    def sample(self, ctx: CallContext, idx: int = -1) -> int:
+        call = ctx.frames.current()
+        logits = ctx.frames.backend.logits(call, idx)
         for witness in ctx.frames.backend.witnesses:
-            if request.guest is None:  # else its state is not that of its tokens
-                witness.on_sample(
-                    request.input_ids[: request.n_tokens + idx + 1], logits, request.report
-                )
+            if call.external is None:  # else its state is not that of its tokens
+                witness.on_sample(call.input_ids[: call.n_tokens + idx + 1], logits, call.report)
+        return self.pick(call.tokens, logits)
+
+    def pick(self, tokens: Tokens, logits: Logits) -> int:
+        """The token to follow `tokens`. It needs no frame, so the engine loop can call it."""
         if self._processors:
             logits = logits.copy()
             for processor in self._processors:
-                logits[:] = processor(request.tokens, logits)
-        request.sampled = self._chain.choose(logits)
-        return request.sampled
+                logits[:] = processor(tokens, logits)
+        return self._chain.choose(logits)

@@ -1,20 +1,21 @@
-"""Which request the calling thread is working on.
+"""Which call the current thread is working on.
 
 Upstream's code reads and writes `self.n_tokens` and the like. Those attributes are properties
-of the request in the thread's current frame, or of the latest request outside any frame. A
-stream enters its frame each time that it is advanced, in whichever thread that happens.
+of the call in the thread's current frame, or of the latest call outside any frame. A stream
+enters its frame each time that it is advanced, in whichever thread that happens.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from enum import Enum, auto
 from typing import Any, TypeVar
 
+from llamaprefix import forking
 from llamaprefix.dropin.backend import Backend
+from llamaprefix.dropin.call import Call
 from llamaprefix.dropin.lifetime import Lifetime
-from llamaprefix.dropin.request import Request
 
 T = TypeVar("T")
 
@@ -28,30 +29,12 @@ class Phase(Enum):
 
 
 class Frame:
-    __slots__ = ("_frames", "_outer", "holds_engine", "phase", "request")
+    __slots__ = ("call", "holds_engine", "phase")
 
-    def __init__(self, frames: Frames, request: Request, phase: Phase) -> None:
-        self._frames = frames
-        self._outer = frames.local.frame
-        self.request = request
+    def __init__(self, call: Call, phase: Phase) -> None:
+        self.call = call
         self.phase = phase
         self.holds_engine = False
-
-    def __enter__(self) -> Frame:
-        self._frames.lifetime.__enter__()
-        self._frames.local.frame = self
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._frames.local.frame = self._outer
-        if self.holds_engine:
-            self._frames.backend.guard.lock.release()
-        self._frames.lifetime.__exit__()
-
-    def hold_engine(self) -> None:
-        """Keep other threads out until this frame is left."""
-        if not self.holds_engine:
-            self.holds_engine = self._frames.backend.guard.lock.acquire()
 
 
 class _Local(threading.local):
@@ -63,80 +46,92 @@ class Frames:
 
     backend: Backend  # set once the model is loaded, if the cache is on
 
-    def __init__(self, lifetime: Lifetime, latest: Request) -> None:
+    def __init__(self, lifetime: Lifetime, latest: Call) -> None:
         self.lifetime = lifetime
         self.latest = latest
         self.local = _Local()
-        self._lock = threading.RLock()
+        self._lock = forking.fork_safe_lock()
 
-    def current(self) -> Request:
+    def current(self) -> Call:
         frame = self.local.frame
-        return self.latest if frame is None else frame.request
+        return self.latest if frame is None else frame.call
 
-    def to_change(self) -> Request:
-        """As `current`, but an open stream's request is copied, so that the stream goes on."""
+    def to_change(self) -> Call:
+        """As `current`, but an open stream's call is copied, so that the stream goes on."""
         frame = self.local.frame
         if frame is not None:
-            return frame.request
+            return frame.call
         if self.latest.running:
-            self.show(self.backend.copy_request(self.latest))
+            self.show(self.backend.copy_call(self.latest))
         return self.latest
 
-    def enter(self, request: Request, phase: Phase) -> Frame:
-        return Frame(self, request, phase)
+    def run(self, call: Call, phase: Phase, work: Callable[..., T], *args: Any) -> T:
+        """Do `work` in a frame. As with `Lifetime.use`, no interrupt can leave the frame open."""
+        local = self.local
+        outer, frame = local.frame, Frame(call, phase)
+        try:
+            local.frame = frame
+            return self.lifetime.use(work, *args)
+        finally:
+            local.frame = outer
+            if frame.holds_engine:
+                try:  # noqa: SIM105
+                    self.backend.manager.lock.mutex.release()
+                except RuntimeError:  # it was interrupted while it waited for the lock
+                    pass
 
-    def within(self, *phases: Phase) -> Request | None:
+    def hold_engine(self) -> None:
+        """Keep other threads out until the current frame, if there is one, is left."""
+        frame, lock = self.local.frame, self.backend.manager.lock
+        if frame is not None and not lock.is_held_here():
+            frame.holds_engine = True
+            lock.acquire()
+
+    def within(self, *phases: Phase) -> Call | None:
         frame = self.local.frame
-        return frame.request if frame is not None and frame.phase in phases else None
+        return frame.call if frame is not None and frame.phase in phases else None
 
-    def begin(self, *, running: bool = True) -> Request:
+    def begin(self, *, running: bool = True) -> Call:
         with self._lock:
             latest = self.latest
-            request = self.backend.new_request(latest.options, latest, inherit=not latest.running)
-            request.running = running
-            self.show(request)
-        return request
+            call = self.backend.new_call(latest.options, latest, inherit=not latest.running)
+            call.running = running
+            self.show(call)
+        return call
 
-    def end(self, request: Request) -> None:
-        request.running = False
-        self.backend.guard.finish(request.cursor)
+    def end(self, call: Call) -> None:
+        call.running = False
+        self.backend.loop.release(call.handle)
 
-    def show(self, request: Request) -> None:
-        """Make `request` the latest, whose state the instance shows."""
+    def show(self, call: Call) -> None:
+        """Make `call` the latest, whose state the instance shows."""
         with self._lock:
-            previous, self.latest = self.latest, request
-        if previous is not request and not previous.running:
+            previous, self.latest = self.latest, call
+        if previous is not call and not previous.running:
             self.end(previous)
 
-    def unwind(self, request: Request) -> None:
-        """Leave a frame of `request` that an interrupt stranded, by arriving as it was left."""
-        while (frame := self.local.frame) is not None and frame.request is request:
-            frame.__exit__()
-
     def drive(
-        self, stream: Iterator[T], request: Request, phase: Phase, *, owner: bool
+        self, stream: Iterator[T], call: Call, phase: Phase, *, owner: bool
     ) -> Generator[T, Any, None]:
-        """`stream`, advanced inside its frame. Its `owner` ends the request with it."""
+        """`stream`, advanced inside its frame. Its `owner` ends the call with it."""
 
         def driven() -> Generator[Any, Any, None]:
             try:
                 sent = yield
                 while True:
                     if owner:
-                        self.show(request)
-                    with self.enter(request, phase):
-                        try:
-                            item = next(stream) if sent is None else stream.send(sent)  # type: ignore[attr-defined]
-                        except StopIteration:
-                            return
+                        self.show(call)
+                    try:
+                        if sent is None:
+                            item = self.run(call, phase, next, stream)
+                        else:
+                            item = self.run(call, phase, stream.send, sent)  # type: ignore[attr-defined]
+                    except StopIteration:
+                        return
                     sent = yield item
-            except KeyboardInterrupt:
-                if owner:
-                    self.unwind(request)
-                raise
             finally:
                 if owner:
-                    self.end(request)
+                    self.end(call)
 
         generator = driven()
         next(generator)  # only a started generator runs its `finally` when it is dropped

@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
+from llamaprefix import forking
 from llamaprefix.errors import ClosedError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Lifetime:
-    """Enter it round any use of the model. `close` frees it once the last use has ended."""
+    """Every use of the model goes through `use`. `close` frees it once the last has ended."""
 
     def __init__(self) -> None:
         self.freed = False
-        self._lock = threading.RLock()
-        self._users = 0
+        self.users: set[object] = set()
         self._free: Callable[[], None] | None = None
+        self._freeing = forking.fork_safe_lock()
 
-    def __enter__(self) -> None:
-        with self._lock:
+    def use(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """It is no context manager, since Ctrl-C can come before the first line of `__exit__`."""
+        user = object()
+        try:
+            self.users.add(user)
             if self._free is not None:
                 raise ClosedError
-            self._users += 1
-
-    def __exit__(self, *exception: object) -> None:
-        with self._lock:
-            self._users -= 1
-            self._free_if_unused()
+            return work(*args, **kwargs)
+        finally:
+            self.users.discard(user)
+            if self._free is not None and not self.freed:
+                self.close(self._free)
 
     def close(self, free: Callable[[], None]) -> None:
-        with self._lock:
-            self._free = free
-            self._free_if_unused()
-
-    def _free_if_unused(self) -> None:
-        if self._free is not None and self._users == 0 and not self.freed:
-            self.freed = True
-            self._free()
+        """`free` may be called again, if an interrupt cut it short."""
+        self._free = free
+        with self._freeing:
+            if not self.users:
+                self.freed = True
+                free()

@@ -1,4 +1,4 @@
-"""The drop-in `Llama`. Upstream's completion code runs unchanged; only `eval` is replaced."""
+"""The drop-in `Llama`. It sends completions and `eval` to the engine loop."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from typing import Any, TypeVar, cast
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
-from llama_cpp.llama_cpp import llama_vocab_is_eog
 
+from llamaprefix.chat.renderer import NeedsContext, Rendered
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
-from llamaprefix.dropin.context import NeedsContext, RequestSampler
+from llamaprefix.dropin.call import Call, Origin
+from llamaprefix.dropin.completion import Completion, usage
+from llamaprefix.dropin.context import CallSampler
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import Loader
-from llamaprefix.dropin.prompts import Rendered, Renderer
-from llamaprefix.dropin.request import Bequest, Request
+from llamaprefix.dropin.options import Options
+from llamaprefix.dropin.prefix_cache import PrefixCache
 from llamaprefix.dropin.tokenizer import LONG_BYTES, CheckedTokenizer
 from llamaprefix.dropin.views import Views
 from llamaprefix.engine import settings
 from llamaprefix.engine.sampling import Chain
-from llamaprefix.engine.validation import as_tokens, check_bias
-from llamaprefix.errors import EmptyPromptError, PromptError
+from llamaprefix.engine.validation import as_tokens
+from llamaprefix.errors import EmptyPromptError
 from llamaprefix.insight.places import Chat
-from llamaprefix.runtime.cache import PrefixCache
-from llamaprefix.runtime.options import Options
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
 _STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
 _STOCK_TOP_K = inspect.signature(StockLlama._init_sampler).parameters["top_k"].default
-_TOO_LONG = " exceed context window of "
+_GENERATES = ("generate", "eval", "sample", "reset", "_init_sampler")
 _SHAPES_PROMPT = ("functions", "function_call", "tools", "tool_choice")
 
 
@@ -67,7 +67,7 @@ class Llama(Views):
         self, model_path: str | os.PathLike[str], *, prefix_cache: ConfigLike = None, **kwargs: Any
     ) -> None:
         self._prefix_loaded = loaded = Loaded()
-        self._prefix_frames = Frames(loaded.lifetime, Request(Options()))
+        self._prefix_frames = Frames(loaded.lifetime, Call(Options()))
         self._prefix_config = config = (
             self._prefix_default_config if prefix_cache is None else as_config(prefix_cache)
         )
@@ -85,7 +85,7 @@ class Llama(Views):
         backend = loader.make_backend(self, tokenizer)
         if backend is not None:
             self._n_ctx = backend.n_ctx
-            self._prefix_frames.latest = backend.new_request(
+            self._prefix_frames.latest = backend.new_call(
                 Options(), self._prefix_frames.latest, inherit=False
             )
             loaded.backend = self._prefix_frames.backend = backend
@@ -99,108 +99,110 @@ class Llama(Views):
         if backend is None:
             return None
         options = self._prefix_frames.latest.options
-        return PrefixCache(backend.scheduler, backend.config, options, Renderer(self))
+        return PrefixCache(backend, options, self._renderer())
 
     def _latest_usage(self) -> dict[str, Any]:
         """What stock would report for the completion that just ended, had it not been a stream."""
-        request = self._prefix_frames.latest
-        assert request.report is not None
-        prompt = request.report.prompt_tokens
-        total = request.n_tokens + (not llama_vocab_is_eog(self._model.vocab, request.sampled))
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": total - prompt,
-            "total_tokens": total,
-            "prompt_tokens_details": {"cached_tokens": request.report.cached_tokens},
-        }
+        call = self._prefix_frames.latest
+        assert call.report is not None and call.reply is not None
+        counts = usage(call.report.prompt_tokens, call.reply.n_tokens)
+        return counts | {"prompt_tokens_details": {"cached_tokens": call.report.cached_tokens}}
 
     @_replaces(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
         frames = self._prefix_frames
         if frames.within(Phase.HANDLER, Phase.RENDER):  # one handler is calling another
             return super().create_chat_completion(*args, **kwargs)
-        call = _CHAT.bind(self, *args, **kwargs)
-        renderer = Renderer(self)
-        shaping = {name: call.arguments.get(name) for name in _SHAPES_PROMPT}
-        given = tuple(call.arguments["messages"])
-        messages, dropped = renderer.fit(list(given), shaping, call.arguments.get("max_tokens"))
-        call.arguments["messages"] = messages
+        bound = _CHAT.bind(self, *args, **kwargs)
+        renderer = self._renderer()
+        shaping = {name: bound.arguments.get(name) for name in _SHAPES_PROMPT}
+        given = tuple(bound.arguments["messages"])
+        messages, dropped = renderer.fit(list(given), shaping, bound.arguments.get("max_tokens"))
+        bound.arguments["messages"] = messages
         needs_checkpoints = frames.backend.memory.needs_checkpoints
-        stable = renderer.stable_length(messages, shaping) if needs_checkpoints else 0
+        unstable = renderer.unstable_length(messages, shaping) if needs_checkpoints else None
 
-        request = frames.begin()
-        request.stable = stable
-        request.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
+        call = frames.begin()
+        call.unstable = unstable
+        call.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
         try:
-            with frames.enter(request, Phase.HANDLER):
-                reply = StockLlama.create_chat_completion(*call.args, **call.kwargs)
+            handle_chat = functools.partial(StockLlama.create_chat_completion, **bound.kwargs)
+            reply = frames.run(call, Phase.HANDLER, handle_chat, *bound.args)
         except BaseException:
-            frames.unwind(request)
-            frames.end(request)
+            frames.end(call)
             raise
         if isinstance(reply, Iterator):
-            return frames.drive(reply, request, Phase.HANDLER, owner=True)
-        frames.end(request)
-        return _with_cached_tokens(reply, request)
+            return frames.drive(reply, call, Phase.HANDLER, owner=True)
+        frames.end(call)
+        return _with_cached_tokens(reply, call)
 
     @_replaces(StockLlama._create_completion)
     def _create_completion(self, prompt: str | list[int], **kwargs: Any) -> Iterator[Any]:
         frames = self._prefix_frames
         if frames.within(Phase.RENDER):
             raise Rendered(prompt)
-        check_bias(kwargs.get("logit_bias") or (), self._n_vocab)
         chat = frames.within(Phase.HANDLER)
-        request = chat or frames.begin()
-        request.seed = request.report = None
-        request.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
-        chunks = super()._create_completion(prompt, **kwargs)
-        try:
-            for chunk in frames.drive(chunks, request, Phase.COMPLETION, owner=chat is None):
-                yield _with_cached_tokens(chunk, request)
-        except ValueError as error:
-            size, found, _ = str(error).partition(_TOO_LONG)  # stock names the size of the pool
-            if found:
-                raise PromptError(f"{size}{found}{self._n_ctx}") from None
-            raise
+        call = chat or frames.begin()
+        call.seed = call.report = call.tokens_left = None
+        call.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
+        has_own_text = self.tokenizer_ is frames.backend.tokenizer
+        chunks = Completion(self, call, prompt, kwargs).chunks(
+            is_overridden=any(map(self._is_overridden, _GENERATES)),
+            has_own_text=has_own_text and not self._is_overridden("detokenize"),
+        )
+        for chunk in frames.drive(chunks, call, Phase.COMPLETION, owner=chat is None):
+            yield _with_cached_tokens(chunk, call) if "usage" in chunk else chunk
+
+    def _is_overridden(self, name: str) -> bool:
+        """By a subclass, or by a patch on the class or on the instance."""
+        return getattr(getattr(self, name), "__func__", None) is not _UNPATCHED[name]
 
     @_replaces(StockLlama.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Generator[int, Sequence[int] | None, None]:
         frames, backend = self._prefix_frames, self._prefix_frames.backend
         if frames.within(Phase.RENDER):
             raise NeedsContext
-        call = _GENERATE.bind(self, *args, **kwargs)
-        reset = call.arguments.get("reset", True)
-        prompt = as_tokens(list(call.arguments["tokens"]), backend.n_vocab)
+        bound = _GENERATE.bind(self, *args, **kwargs)
+        reset = bound.arguments.get("reset", True)
+        prompt = as_tokens(list(bound.arguments["tokens"]), backend.n_vocab)
         outer = frames.within(Phase.HANDLER, Phase.COMPLETION)
         if not len(prompt) and (reset or not self.n_tokens):
             raise EmptyPromptError("the prompt is empty, and there is no token to go on from")
 
-        request = outer or (frames.begin() if reset else frames.to_change())
-        request.running = request.opens_generation = True
+        call = outer or (frames.begin() if reset else frames.to_change())
+        call.running = call.opens_generation = True
         if outer is None:
-            request.seed, request.echoes = None, False
-        call.arguments["tokens"] = prompt.tolist()
-        if (criteria := call.arguments.get("stopping_criteria")) is not None:
+            call.seed, call.echoes = None, False
+        if not frames.within(Phase.COMPLETION):
+            call.tokens_left = None
+        bound.arguments["tokens"] = prompt.tolist()
+        if (criteria := bound.arguments.get("stopping_criteria")) is not None:
             # Stock hands them another row, which is filled or not depending on what was reused.
-            call.arguments["stopping_criteria"] = lambda ids, _: criteria(
-                ids, backend.logits(request, len(ids) - request.n_tokens - 1)
+            bound.arguments["stopping_criteria"] = lambda ids, _: criteria(
+                ids, backend.logits(call, len(ids) - call.n_tokens - 1)
             )
-        tokens = StockLlama.generate(*call.args, **call.kwargs)
-        with closing(frames.drive(tokens, request, Phase.GENERATE, owner=outer is None)) as driven:
+        tokens = StockLlama.generate(*bound.args, **bound.kwargs)
+        with closing(frames.drive(tokens, call, Phase.GENERATE, owner=outer is None)) as driven:
             if reset:
-                backend.open_generation(request, prompt)
-            yield from driven
+                backend.open_generation(call, prompt)
+            if call.tokens_left is None:
+                yield from driven
+            else:
+                for token in driven:
+                    yield token
+                    call.tokens_left -= 1
+                    if not call.tokens_left:
+                        return
 
     @_replaces(StockLlama.reset)
     def reset(self) -> None:
         frames = self._prefix_frames
         frame = frames.local.frame
-        with self._prefix_loaded.lifetime:
-            request = frame.request if frame else frames.begin(running=False)
-            if frames.within(Phase.GENERATE) and request.guest and request.bequest is Bequest.NONE:
-                request.n_tokens = 0  # its prompt has images, and must stay out of the cache
-            else:
-                frames.backend.reset(request)
+        call = frame.call if frame else frames.lifetime.use(frames.begin, running=False)
+        if frames.within(Phase.GENERATE) and call.external and call.origin is Origin.NONE:
+            call.n_tokens = 0  # its prompt has images, and must stay out of the cache
+        else:
+            frames.backend.reset(call)
 
     @_replaces(StockLlama.eval)
     def eval(self, tokens: Sequence[int]) -> None:
@@ -208,32 +210,31 @@ class Llama(Views):
         if frames.within(Phase.RENDER):
             raise NeedsContext
         by_hand = frames.local.frame is None
-        request = frames.to_change()
-        with frames.enter(request, Phase.CALL):
-            frames.backend.eval(request, tokens)
-        if by_hand and request.guest is not None and request.bequest is Bequest.NONE:
-            request.bequest = Bequest.BY_HAND
+        call = frames.to_change()
+        frames.run(call, Phase.CALL, frames.backend.eval, call, tokens)
+        if by_hand and call.external is not None and call.origin is Origin.NONE:
+            call.origin = Origin.BY_HAND
 
     @_replaces(StockLlama.sample)
     def sample(self, *args: Any, **kwargs: Any) -> int:
         frames = self._prefix_frames
         if frames.within(Phase.GENERATE):
             return cast(int, super().sample(*args, **kwargs))
-        with frames.enter(frames.to_change(), Phase.CALL) as frame:
-            if frame.request.n_tokens <= 0:
-                raise EmptyPromptError("there is nothing to sample from: call eval first")
-            sampler = frame.request.sampler
-            try:
-                return cast(int, super().sample(*args, **kwargs))
-            finally:
-                frame.request.sampler = sampler  # stock would keep a temporary one that raised
+        call = frames.lifetime.use(frames.to_change)
+        if call.n_tokens <= 0:
+            raise EmptyPromptError("there is nothing to sample from: call eval first")
+        sampler, sample = call.sampler, functools.partial(super().sample, *args, **kwargs)
+        try:
+            return cast(int, frames.run(call, Phase.CALL, sample))
+        finally:
+            call.sampler = sampler  # stock would keep a temporary one that raised
 
     @_replaces(StockLlama._init_sampler)
-    def _init_sampler(self, *, logits_processor: Any = None, **kwargs: Any) -> RequestSampler:
+    def _init_sampler(self, *, logits_processor: Any = None, **kwargs: Any) -> CallSampler:
         stock = super()._init_sampler(**kwargs)
         top_k, has_grammar = kwargs.get("top_k", _STOCK_TOP_K), kwargs.get("grammar") is not None
         chain = Chain(stock, self._n_vocab, top_k=top_k, has_grammar=has_grammar)
-        return RequestSampler(stock, chain, logits_processor or ())
+        return CallSampler(stock, chain, logits_processor or ())
 
     @_replaces(StockLlama.embed)
     def embed(self, input: str | list[str], *args: Any, **kwargs: Any) -> Any:
@@ -243,14 +244,17 @@ class Llama(Views):
         if "" in texts and not self.tokenize(b""):
             raise EmptyPromptError("an empty text has no token to embed")
         frames = self._prefix_frames
-        request = frames.begin()
+        call = frames.begin()
+
+        def alone_in_the_engine() -> Any:
+            frames.backend.reset(call)
+            self._ctx.take_engine()
+            return StockLlama.embed(self, input, *args, **kwargs)
+
         try:
-            with frames.enter(request, Phase.HANDLER):
-                frames.backend.reset(request)
-                self._ctx.borrow()
-                return super().embed(input, *args, **kwargs)
+            return frames.run(call, Phase.HANDLER, alone_in_the_engine)
         finally:
-            frames.end(request)
+            frames.end(call)
 
     @_replaces(StockLlama.save_state)
     def save_state(self) -> LlamaState:
@@ -274,9 +278,12 @@ class Llama(Views):
         return CheckedTokenizer(self, self._prefix_loaded.lifetime)
 
 
-def _with_cached_tokens(reply: Any, request: Request) -> Any:
+_UNPATCHED = {name: getattr(Llama, name) for name in (*_GENERATES, "detokenize")}
+
+
+def _with_cached_tokens(reply: Any, call: Call) -> Any:
     if isinstance(reply, dict) and isinstance(usage := reply.get("usage"), dict):
-        cached = request.report.cached_tokens if request.report else 0
+        cached = call.report.cached_tokens if call.report else 0
         cached = min(cached, usage.get("prompt_tokens", cached))
         usage.setdefault("prompt_tokens_details", {"cached_tokens": cached})
     return reply

@@ -9,15 +9,15 @@ from typing import Any
 
 from llama_cpp import llama_cpp as api
 
+from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.config import CacheConfig, parse_size
-from llamaprefix.dropin.attributes import RequestAttributes
+from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.backend import Backend
+from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine import determinism, identity, settings
 from llamaprefix.engine.context import Engine
 from llamaprefix.errors import ConfigError
-from llamaprefix.insight.causes import Reader
-from llamaprefix.runtime.guard import Guard
-from llamaprefix.runtime.scheduler import Scheduler
+from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.store import weights
 from llamaprefix.store.addresses import digest
 from llamaprefix.store.directory import Directory
@@ -44,7 +44,7 @@ class Loader:
             paths = filter(None, (model_path, arguments.get("lora_path")))
             self._files = [weights.identities(path) for path in paths]
 
-    def make_backend(self, llm: RequestAttributes, reader: Reader) -> Backend | None:
+    def make_backend(self, llm: CallAttributes, tokenizer: CheckedTokenizer) -> Backend | None:
         """None means that the model runs as stock, because no prefix of it is safe to reuse."""
         config, params = self._config, llm.context_params
         pool = None
@@ -62,14 +62,19 @@ class Loader:
         if config.deterministic:
             determinism.limit_batches(engine)
 
-        guard = Guard(
-            engine, pool, parse_size("ram", config.ram), self._disk(llm), shift=config.shift
+        manager = KVCacheManager(
+            engine,
+            pool,
+            tokenizer,
+            n_ctx=settings.padded(params.n_ctx),
+            ram_bytes=parse_size("ram", config.ram),
+            disk=self._disk(llm),
+            shift=config.shift,
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
-        scheduler = Scheduler(guard, settings.padded(params.n_ctx), parallel, reader)
-        return Backend(scheduler, config, logits_all=llm._logits_all)
+        return Backend(EngineLoop(manager, parallel), config, tokenizer, logits_all=llm._logits_all)
 
-    def _disk(self, llm: RequestAttributes) -> DiskTier | None:
+    def _disk(self, llm: CallAttributes) -> DiskTier | None:
         if self._directory is None:
             return None
         facts = identity.describe(

@@ -1,39 +1,42 @@
-"""`save_state` and `load_state`, in stock's format: the state of one request, in sequence 0."""
+"""`save_state` and `load_state`, in stock's format: the state of one call, in sequence 0."""
 
 from __future__ import annotations
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
 
-from llamaprefix.dropin.attributes import RequestAttributes
+from llamaprefix.dropin.attributes import CallAttributes
+from llamaprefix.dropin.call import Call, Origin
 from llamaprefix.dropin.frames import Phase
-from llamaprefix.dropin.request import Bequest, Request
 from llamaprefix.engine.layout import check_context_state
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import StateError
 
 
-def save(llm: RequestAttributes) -> LlamaState:
+def save(llm: CallAttributes) -> LlamaState:
     frames, backend = llm._prefix_frames, llm._prefix_frames.backend
-    request = frames.current()
-    with frames.enter(request, Phase.CALL) as frame:
-        frame.hold_engine()
-        backend.notice_foreign_tokens(request)
-        if request.cursor.is_approximate():  # a state has no way to say so, so it is made exact
-            request.scores.known[:] = False
-        backend.fill_scores(request, 0, request.n_tokens)
-        if request.guest is not None:
-            backend.lender.resume(request.guest)
+    call = frames.current()
+
+    def alone_in_the_engine() -> LlamaState:
+        frames.hold_engine()
+        backend.notice_foreign_tokens(call)
+        if call.handle.is_approximate():  # a state has no way to say so, so it is made exact
+            call.scores.known[:] = False
+        backend.fill_scores(call, 0, call.n_tokens)
+        if call.external is not None:
+            backend.exclusive.resume(call.external)
             return StockLlama.save_state(llm)
-        cursor = backend.cursor_beside(request)
+        handle = backend.handle_beside(call)
         try:
-            backend.lender.isolate(cursor, request.tokens)
+            backend.exclusive.isolate(handle, call.tokens)
             return StockLlama.save_state(llm)
         finally:
-            backend.guard.finish(cursor)
+            backend.loop.release(handle)
+
+    return frames.run(call, Phase.CALL, alone_in_the_engine)
 
 
-def load(llm: RequestAttributes, state: LlamaState) -> None:
+def load(llm: CallAttributes, state: LlamaState) -> None:
     """Nothing says which weights or adapter made the state, so it never enters the cache."""
     frames, backend = llm._prefix_frames, llm._prefix_frames.backend
     check_context_state(
@@ -44,31 +47,34 @@ def load(llm: RequestAttributes, state: LlamaState) -> None:
     as_tokens(state.input_ids[: state.n_tokens], backend.n_vocab)
 
     # It is loaded aside, so that a failure leaves the instance as it was.
-    loaded = backend.new_request(frames.latest.options, frames.latest, inherit=False)
+    loaded = backend.new_call(frames.latest.options, frames.latest, inherit=False)
     own_ids, seed = loaded.input_ids, llm._seed
-    with frames.enter(loaded, Phase.CALL):
-        llm._ctx.borrow()
+
+    def alone_in_the_engine() -> None:
+        llm._ctx.take_engine()
         try:
             StockLlama.load_state(llm, state)
-            backend.lender.check_loaded(state.n_tokens)
+            backend.exclusive.check_loaded(state.n_tokens)
         except (RuntimeError, ValueError) as error:
-            llm._seed, loaded.guest = seed, None
+            llm._seed, loaded.external = seed, None
             raise StateError(
                 f"the state is damaged, or from another model or other settings: {error}"
             ) from error
+
+    frames.run(loaded, Phase.CALL, alone_in_the_engine)
     own_ids[: state.n_tokens] = loaded.tokens
-    loaded.input_ids, loaded.evaluated, loaded.bequest = own_ids, state.n_tokens, Bequest.LOADED
-    loaded.epoch = backend.scheduler.epoch
+    loaded.input_ids, loaded.evaluated, loaded.origin = own_ids, state.n_tokens, Origin.LOADED
+    loaded.epoch = backend.epoch
     loaded.scores.align(loaded.tokens[: len(loaded.scores.known)], 0)
     loaded.scores.known[: state.n_tokens] = True
     _take_place(llm, loaded)
 
 
-def _take_place(llm: RequestAttributes, loaded: Request) -> None:
+def _take_place(llm: CallAttributes, loaded: Call) -> None:
     frames = llm._prefix_frames
     if (frame := frames.local.frame) is None:
         frames.show(loaded)
         return
-    frames.backend.reset(frame.request)
-    for name in ("input_ids", "n_tokens", "evaluated", "scores", "guest", "bequest", "epoch"):
-        setattr(frame.request, name, getattr(loaded, name))
+    frames.backend.reset(frame.call)
+    for name in ("input_ids", "n_tokens", "evaluated", "scores", "external", "origin", "epoch"):
+        setattr(frame.call, name, getattr(loaded, name))

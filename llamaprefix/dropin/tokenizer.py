@@ -1,13 +1,11 @@
 """Stock's tokenizer, made safe after `close()` and for bad ids, and spared repeated work.
 
-Stock tokenizes a chat's whole history for every turn, and detokenizes the whole reply for every
-token. Here both cost little more than what is new.
+Stock tokenizes a chat's whole history for every turn. Here that costs little more than what is new.
 """
 
 from __future__ import annotations
 
 import hashlib
-import threading
 from array import array
 from functools import cached_property
 
@@ -16,6 +14,7 @@ from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_cpp import llama_vocab_is_eog
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
+from llamaprefix import forking
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.engine.segments import piece_of, safe_cuts, segments
@@ -32,24 +31,18 @@ class CheckedTokenizer(LlamaTokenizer):
         self._n_vocab = llm.n_vocab()
         self._bos = llm.token_bos()
         self._pieces: tuple[dict[int, bytes], ...] = ({}, {})  # without and with special tokens
+        self._reply_pieces: dict[int, bytes | None] = {}
         self._memo: LRUCache[tuple[str, bytes], array[int]] = LRUCache(
             _MEMO_BYTES, lambda ids: 4 * len(ids) + _ENTRY_BYTES
         )
-        self._lock = threading.RLock()
+        self._lock = forking.fork_safe_lock()
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
-        with self._lifetime:
-            return super().tokenize(text, add_bos, special)
+        return self._lifetime.use(super().tokenize, text, add_bos, special)
 
     def tokenize_long(self, text: bytes, add_bos: bool, namespace: str | None) -> list[int]:
         """As `tokenize`. Segments are remembered within `namespace`, unless that is None."""
-        with self._lifetime:
-            if not self._cuts or (add_bos and self._model.add_eos_token()):
-                return self.tokenize(text, add_bos)
-            ids = array("i", self.tokenize(b"") if add_bos else ())
-            for segment in segments(text, self._cuts):
-                ids += self._tokenize_segment(segment, namespace)
-            return ids.tolist()
+        return self._lifetime.use(self._tokenize_long, text, add_bos, namespace)
 
     def prepare(self) -> None:
         """Read through the vocabulary now, so that the first long prompt doesn't."""
@@ -62,16 +55,16 @@ class CheckedTokenizer(LlamaTokenizer):
     def detokenize(
         self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False
     ) -> bytes:
-        pieces = self._pieces[bool(special)]
-        with self._lifetime:
-            try:
-                text = b"".join(map(pieces.__getitem__, tokens))
-            except KeyError:
-                new = [token for token in tokens if token not in pieces]
-                for token in set(as_tokens(new, self._n_vocab).tolist()):
-                    pieces[token] = piece_of(self._model.vocab, token, special)
-                text = b"".join(map(pieces.__getitem__, tokens))
+        text = self._lifetime.use(self._join, tokens, bool(special))
         return text[1:] if text[:1] == b" " and tokens[0] == self._bos else text
+
+    def piece_of_reply(self, token: int) -> bytes | None:
+        """The bytes of a sampled token, or None if it ends the reply. The model must be in use."""
+        if token not in self._reply_pieces:
+            vocab = self._model.vocab
+            is_end = llama_vocab_is_eog(vocab, token)
+            self._reply_pieces[token] = None if is_end else piece_of(vocab, token, special=False)
+        return self._reply_pieces[token]
 
     def text(self, tokens: Tokens) -> str:
         return self.octets(tokens).decode(errors="replace")
@@ -80,12 +73,29 @@ class CheckedTokenizer(LlamaTokenizer):
         return self.detokenize(tokens.tolist(), special=True)
 
     def ends_a_turn(self, tokens: Tokens) -> bool:
-        with self._lifetime:
-            return any(llama_vocab_is_eog(self._model.vocab, each) for each in set(tokens.tolist()))
+        return self._lifetime.use(lambda: None in map(self.piece_of_reply, set(tokens.tolist())))
 
     @cached_property
     def _cuts(self) -> frozenset[bytes]:
         return safe_cuts(self._model.vocab)
+
+    def _join(self, tokens: list[int], special: bool) -> bytes:
+        pieces = self._pieces[special]
+        try:
+            return b"".join(map(pieces.__getitem__, tokens))
+        except KeyError:
+            new = [token for token in tokens if token not in pieces]
+            for token in set(as_tokens(new, self._n_vocab).tolist()):
+                pieces[token] = piece_of(self._model.vocab, token, special)
+            return b"".join(map(pieces.__getitem__, tokens))
+
+    def _tokenize_long(self, text: bytes, add_bos: bool, namespace: str | None) -> list[int]:
+        if not self._cuts or (add_bos and self._model.add_eos_token()):
+            return self.tokenize(text, add_bos)
+        ids = array("i", self.tokenize(b"") if add_bos else ())
+        for segment in segments(text, self._cuts):
+            ids += self._tokenize_segment(segment, namespace)
+        return ids.tolist()
 
     def _tokenize_segment(self, segment: bytes, namespace: str | None) -> array[int]:
         key = (namespace or "", hashlib.sha256(segment).digest())

@@ -8,16 +8,16 @@ from dataclasses import replace
 from typing import Any, Self
 
 from llamaprefix.config import CacheConfig
-from llamaprefix.dropin.attributes import RequestAttributes
+from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.frames import Frames
+from llamaprefix.dropin.options import Options
 from llamaprefix.errors import ConfigError
 from llamaprefix.report import Report
-from llamaprefix.runtime.options import Options
 
 _INHERIT: Any = object()
 
 
-class Views(RequestAttributes):
+class Views(CallAttributes):
     _prefix_config: CacheConfig | None
     _prefix_owner: Views | None = None  # the instance that this one is a `with_cache` of
 
@@ -48,17 +48,15 @@ class Views(RequestAttributes):
             raise ConfigError(
                 "this Llama runs as stock, so it can't keep namespace, reuse or store"
             )
-        with self._prefix_loaded.lifetime:
-            other = object.__new__(type(self))
-            # A method that was patched on the instance is bound to it, and so to its namespace.
-            plain = {
-                k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))
-            }
-            vars(other).update(plain, _prefix_owner=self._prefix_owner or self)
-            if backend is not None:
-                request = backend.new_request(options, latest, inherit=False)
-                other._prefix_frames = Frames(self._prefix_loaded.lifetime, request)
-                other._prefix_frames.backend = backend
+        other = object.__new__(type(self))
+        # A method that was patched on the instance is bound to it, and so to its namespace.
+        plain = {k: v for k, v in vars(self).items() if not callable(getattr(type(self), k, None))}
+        vars(other).update(plain, _prefix_owner=self._prefix_owner or self)
+        self._prefix_loaded.lifetime.use(lambda: None)  # raises once the model is closed
+        if backend is not None:
+            call = backend.new_call(options, latest, inherit=False)
+            other._prefix_frames = Frames(self._prefix_loaded.lifetime, call)
+            other._prefix_frames.backend = backend
         return other
 
     def close(self) -> None:
@@ -89,6 +87,6 @@ class Views(RequestAttributes):
         options = Options(**state.pop("with_cache"))
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if (backend := self._prefix_loaded.backend) is not None:
-            self._prefix_frames.latest = backend.new_request(
+            self._prefix_frames.latest = backend.new_call(
                 options, self._prefix_frames.latest, inherit=True
             )

@@ -5,26 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any, NoReturn
 
-from llama_cpp import llama_cpp as api
 from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
 
-from llamaprefix.core.memory import Dense, Hybrid, Memory, SlidingWindow
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.chat.renderer import Rendered, Renderer, require_plain_format
+from llamaprefix.core.memory import Memory
 from llamaprefix.dropin.lifetime import Lifetime
-from llamaprefix.dropin.prompts import (
-    NEXT_TURNS,
-    REFUSALS,
-    Rendered,
-    completion_tokens,
-    fit_messages,
-    require_plain_format,
-    shared_start,
-)
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
-from llamaprefix.dropin.trimming import Messages
-from llamaprefix.engine.settings import hyperparameter
-from llamaprefix.engine.validation import as_tokens
+from llamaprefix.engine.settings import classify
 
 
 class Vocabulary(StockLlama):
@@ -37,41 +25,14 @@ class Vocabulary(StockLlama):
         self.reader = CheckedTokenizer(self, Lifetime())
         self.namespace = ""
 
-    def within(self, namespace: str) -> Vocabulary:
-        """A view that remembers tokenized text for that namespace alone."""
+    def renderer(self, n_ctx: int, namespace: str = "", *, trims: bool = False) -> Renderer:
+        """It remembers tokenized text for that namespace alone."""
         view = object.__new__(_View)
         vars(view).update(vars(self), namespace=namespace, owner=self)
-        return view
+        return Renderer(view, n_ctx, trims=trims)
 
     def kind_of_memory(self) -> Memory:
-        model = self._model.model
-        if api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model):
-            return Hybrid(0)
-        window = hyperparameter(model, "attention.sliding_window")
-        return SlidingWindow(int(window)) if window.isdigit() and int(window) else Dense()
-
-    def tokens(self, prompt: Any, tools: Any = None) -> Tokens:
-        """Of text, ids or messages."""
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
-            try:
-                self.create_chat_completion(prompt, tools=tools)
-            except Rendered as rendered:
-                prompt = rendered.prompt
-        ids = completion_tokens(self, prompt) if isinstance(prompt, str) else prompt
-        return as_tokens(ids, self.n_vocab())
-
-    def trimmed(
-        self, messages: Messages, tools: Any, n_ctx: int, max_tokens: int | None
-    ) -> Messages:
-        return fit_messages(
-            self, messages, lambda kept: self.tokens(kept, tools), n_ctx, max_tokens
-        )[0]
-
-    def stable_length(self, messages: Messages, tools: Any) -> int:
-        try:
-            return len(shared_start(lambda chat: self.tokens(chat, tools), messages, NEXT_TURNS))
-        except REFUSALS:
-            return 0
+        return classify(self._model.model, has_weights=False)
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
         if special:

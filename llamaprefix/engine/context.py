@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,12 @@ from llama_cpp import llama_cpp as api
 from numpy.typing import NDArray
 
 from llamaprefix.core.cells import MAX_SEQUENCES
-from llamaprefix.core.holdings import Pool
 from llamaprefix.core.memory import Dense, Memory
 from llamaprefix.core.span import Blob
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.state import Pool
 from llamaprefix.engine import layout
 from llamaprefix.engine.batch import Batch, Run, pointer
-from llamaprefix.engine.settings import hyperparameter
-from llamaprefix.engine.teams import Team
+from llamaprefix.engine.settings import classify, hyperparameter
 from llamaprefix.errors import EngineError, StateError
 
 Logits = NDArray[np.float32]
@@ -30,14 +28,18 @@ _SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others l
 _LEAST_CROWD, _CROWD_SHARE = 256, 8
 
 
-@functools.lru_cache(64)
+@functools.lru_cache(256)
 def _view(address: int, rows: int, columns: int) -> Logits:
     floats = (ctypes.c_float * (rows * columns)).from_address(address)
     return np.ndarray((rows, columns), np.float32, memoryview(floats))
 
 
 class Engine:
-    """Not thread-safe. The last sequence id is scratch, and is empty between calls."""
+    """The calls to llama.cpp's memory, decode and state functions, for one context.
+
+    It owns the batch and the last sequence id, which is scratch and is empty between calls. It is
+    not thread-safe: once the model is loaded, only the manager's operations call it.
+    """
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         self._ctx = ctx
@@ -58,7 +60,6 @@ class Engine:
 
         self.decoded = 0  # tokens that have gone to llama_decode
         self._batch = Batch(self.n_batch)
-        self.team = Team(max(params.n_threads, params.n_threads_batch))
 
     def pool(self, *, one_branch: bool) -> Pool | None:
         """What the planner may use, or None if this memory is of a kind that we don't know."""
@@ -76,22 +77,20 @@ class Engine:
             crowd=self._crowd(),
         )
 
-    def decode(self, seq: int, position: int, tokens: Tokens, rows: int) -> Logits:
-        """Returns the logits of no token, the last or all. They last until the next decode."""
-        count = len(tokens)
-        assert 0 < count <= self.n_batch and 0 <= seq < self._scratch and rows in (0, 1, count)
-        self._decode(self._batch.put(0, seq, position, tokens, rows))
-        return self._logits(count - rows, rows)
+    def decode(self, runs: Sequence[Run]) -> list[Logits]:
+        """One batch, of runs of one length in different sequences.
 
-    def decode_together(self, runs: list[Run]) -> list[Logits]:
-        """As `decode`, for runs of one length in different sequences."""
+        Returns the rows of logits that each asked for. They last until the next decode.
+        """
         count = len(runs[0].tokens)
         assert len(runs) <= self.most_together and 0 < len(runs) * count <= self.n_batch
         ends = {}
         for index, run in enumerate(sorted(runs)):  # recurrent models batch only ids in a row
-            assert len(run.tokens) == count and 0 <= run.seq < self._scratch
+            assert run.rows <= len(run.tokens) == count and 0 <= run.seq < self._scratch
             batch, ends[run.seq] = self._batch.put(index * count, *run), (index + 1) * count
-        self._decode(batch)
+        self.decoded += batch.n_tokens
+        if code := api.llama_decode(self._ctx, batch):
+            raise EngineError(f"llama_decode returned {code}")
         return [self._logits(ends[run.seq] - run.rows, run.rows) for run in runs]
 
     def last_logits(self) -> Logits | None:
@@ -116,28 +115,33 @@ class Engine:
     def reset_scratch(self) -> None:
         self.remove(self._scratch)
 
-    def rewind(self, seq: int, length: int) -> bool:
+    def seq_rm(self, seq: int, length: int) -> bool:
         """Remove positions from `length` on, unless a recurrent state refuses."""
         return bool(api.llama_memory_seq_rm(self._memory, seq, length, -1))
 
-    def cut(self, seq: int, length: int) -> None:
+    def truncate(self, seq: int, length: int) -> None:
         """Keep `length` cells. A recurrent state stays ahead until a checkpoint is loaded."""
-        if not self.rewind(seq, length):
-            self.share(seq, self._scratch, 0, length)
+        if not self.seq_rm(seq, length):
+            self.seq_cp(seq, self._scratch, 0, length)
             self.remove(seq)
             self._take_scratch(seq, length)
 
-    def share(self, source: int, target: int, start: int, stop: int) -> None:
+    def seq_cp(self, source: int, target: int, start: int, stop: int) -> None:
+        """Let `target` hold the cells of `source` at [start, stop) too. No state is copied.
+
+        `target` must have none of those positions. A recurrent state comes whole, whatever the
+        range, and -1 for `stop` means to the end.
+        """
         api.llama_memory_seq_cp(self._memory, source, target, start, stop)
 
     def own_window(self, seq: int) -> None:
         """Give `seq` its own copy of its window: the engine recycles no cell that is shared."""
         self.load_checkpoint(seq, self._read(seq, _PARTIAL))
 
-    def close_gap(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
+    def shift(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
         """Remove [start, start + gap) and move the rest down. A shared cell would move for all."""
-        self.share(seq, self._scratch, start + gap, -1)
-        self.rewind(seq, start)
+        self.seq_cp(seq, self._scratch, start + gap, -1)
+        self.seq_rm(seq, start)
         if shared:
             self._write(self._scratch, self._read(self._scratch, _WHOLE), _WHOLE)
         api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
@@ -150,7 +154,7 @@ class Engine:
         if not self._has_attention:
             return np.empty(0, np.uint8) if room(0) else None
         scratch = self._scratch
-        self.share(seq, scratch, start, stop)
+        self.seq_cp(seq, scratch, start, stop)
         if self._has_partial:
             self._write(scratch, self._empty_partial, _PARTIAL)  # lets go of a recurrent state
         whole = self._size(scratch, _WHOLE)
@@ -190,11 +194,6 @@ class Engine:
         """The engine's own cell table, if it has full attention. This copies all its state."""
         return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
 
-    def _decode(self, batch: api.llama_batch) -> None:
-        self.decoded += batch.n_tokens
-        if code := self.team.run(functools.partial(api.llama_decode, self._ctx, batch)):
-            raise EngineError(f"llama_decode returned {code}")
-
     def _logits(self, index: int, rows: int) -> Logits:
         if rows == 0:
             return np.empty((0, self.n_vocab), np.float32)
@@ -214,12 +213,9 @@ class Engine:
         model = self._model
         if api.llama_model_has_encoder(model) or not self._is_causal():
             return None
-        return layout.recognise(
-            self._empty.tobytes(),
-            self._empty_partial.tobytes(),
-            recurrent=api.llama_model_is_recurrent(model) or api.llama_model_is_hybrid(model),
-            window=api.llama_model_n_swa(model),
-        )
+        memory = classify(model)
+        is_known = layout.is_layout_of(memory, self._empty.tobytes(), self._empty_partial.tobytes())
+        return memory if is_known else None
 
     def _is_causal(self) -> bool:
         """Without causal attention a prefix's state depends on what follows it."""
@@ -228,7 +224,7 @@ class Engine:
         return hyperparameter(self._model, "attention.causal") != "false"
 
     def _take_scratch(self, seq: int, stop: int) -> None:
-        self.share(self._scratch, seq, 0, stop)
+        self.seq_cp(self._scratch, seq, 0, stop)
         self.reset_scratch()
 
     def _size(self, seq: int, flags: int) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from llamaprefix.core.memory import Memory, SlidingWindow
+from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine
 
 
@@ -20,7 +21,7 @@ def measure_costs(engine: Engine, memory: Memory) -> Costs:
     """Decode two tokens in the empty engine, and see what the second adds."""
     sizes = []
     for position in range(2):
-        engine.decode(0, position, np.zeros(1, np.int32), rows=0)
+        engine.decode([Run(0, position, np.zeros(1, np.int32), rows=0)])
         sizes.append(engine.sizes(0))
     engine.remove(0)
     (attention, checkpoint), (more_attention, more_checkpoint) = sizes

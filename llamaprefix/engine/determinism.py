@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine
 from llamaprefix.errors import ConfigError
 
@@ -53,7 +54,7 @@ def limit_batches(engine: Engine) -> None:
     def logits(splits: tuple[int, ...]) -> bytes:
         rows, position = b"", 0
         for batch in filter(len, np.split(trial, splits)):
-            rows += engine.decode(0, position, batch, len(batch)).tobytes()
+            rows += engine.decode([Run(0, position, batch, len(batch))])[0].tobytes()
             position += len(batch)
         engine.remove(0)
         return rows

@@ -11,7 +11,7 @@ import contextlib
 import struct
 from collections.abc import Iterator
 
-from llamaprefix.core.memory import Dense, Hybrid, Memory, Recurrent, SlidingWindow
+from llamaprefix.core.memory import Memory
 from llamaprefix.core.span import Blob
 from llamaprefix.errors import StateError
 
@@ -21,21 +21,17 @@ _MOST_SEQUENCES = 256
 _CELL_EXTRA_BYTES = 12  # the 2-D position and token that M-RoPE models keep for each cell
 
 
-def recognise(empty: bytes, empty_partial: bytes, *, recurrent: bool, window: int) -> Memory | None:
-    """The kind of memory whose empty sequence saves as these, or None for an unknown layout."""
+def is_layout_of(memory: Memory, empty: bytes, empty_partial: bytes) -> bool:
+    """Whether an empty sequence saves as we expect of that kind of memory."""
     partial = empty_partial[HEADER_BYTES:]
-    if not empty.endswith(partial):
-        return None
     attention = empty[HEADER_BYTES : len(empty) - len(partial)]
-    if recurrent and partial:
-        if not attention:
-            return Recurrent()
-        return Hybrid(window) if attention == _NO_CELLS else None
-    if attention == _NO_CELLS and not partial:
-        return Dense()
-    if attention in (b"", _NO_CELLS) and partial == _NO_CELLS and window:
-        return SlidingWindow(window)
-    return None
+    if not empty.endswith(partial):
+        return False
+    if not memory.rewinds:
+        return bool(partial) and attention == (_NO_CELLS if memory.has_cells else b"")
+    if memory.needs_checkpoints:
+        return attention in (b"", _NO_CELLS) and partial == _NO_CELLS
+    return attention == _NO_CELLS and not partial
 
 
 def attention_cells(state: Blob) -> list[tuple[int, frozenset[int]]]:

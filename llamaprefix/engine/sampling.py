@@ -5,13 +5,15 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
-from typing import cast
+from collections.abc import Mapping
+from typing import Any, cast
 
 import numpy as np
 from llama_cpp import llama_cpp as api
 from llama_cpp._internals import LlamaSampler
 from numpy.typing import NDArray
 
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
 from llamaprefix.errors import SamplingError
 
@@ -24,7 +26,32 @@ def _every_id(n_vocab: int) -> NDArray[np.int32]:
     return np.arange(n_vocab, dtype=np.int32)
 
 
+class QuickProcessor:
+    """A logits processor of our own, which may run in the engine loop: it calls no user's code."""
+
+    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
+        raise NotImplementedError
+
+
+class Bias(QuickProcessor):
+    def __init__(self, biases: Mapping[Any, float], n_vocab: int) -> None:
+        by_id = {int(token): float(bias) for token, bias in biases.items()}
+        for token in by_id:
+            if not 0 <= token < n_vocab:
+                raise SamplingError(
+                    f"logit_bias has token {token}, but ids go from 0 to {n_vocab - 1}"
+                )
+        self._ids = np.array(list(by_id), np.intp)
+        self._biases = np.array(list(by_id.values()), np.float32)
+
+    def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
+        logits[self._ids] += self._biases
+        return logits
+
+
 class Chain:
+    """One request's sampler. Where the chain starts with top-k, it is given only a shortlist."""
+
     def __init__(
         self, sampler: LlamaSampler, n_vocab: int, *, top_k: int, has_grammar: bool
     ) -> None:

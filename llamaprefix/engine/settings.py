@@ -9,6 +9,7 @@ from typing import Any
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.config import CacheConfig
+from llamaprefix.core.memory import Dense, Hybrid, Memory, Recurrent, SlidingWindow
 from llamaprefix.errors import ConfigError
 
 # One id is the scratch sequence. An id costs a dense model a row of logits, but the others a
@@ -30,6 +31,17 @@ def check_sizes(arguments: Mapping[str, Any]) -> None:
             raise ConfigError(f"{name} must be a whole number of at least {least}, not {size!r}")
 
 
+def classify(model: api.llama_model_p, *, has_weights: bool = True) -> Memory:
+    """The model's kind of memory. Without the weights, llama.cpp doesn't read the window's size."""
+    stated = hyperparameter(model, "attention.sliding_window")
+    window = api.llama_model_n_swa(model) if has_weights else int(stated) if stated.isdigit() else 0
+    if api.llama_model_is_recurrent(model):
+        return Recurrent()
+    if api.llama_model_is_hybrid(model):
+        return Hybrid(window)
+    return SlidingWindow(window) if window else Dense()
+
+
 def share_one_pool(
     params: api.llama_context_params, model: api.llama_model_p, *, n_ctx: int, config: CacheConfig
 ) -> None:
@@ -41,14 +53,9 @@ def share_one_pool(
             "or a full request would not fit"
         )
     _check_rope(model, n_ctx, config.pool_tokens or n_ctx)
-    dense = not (
-        api.llama_model_is_recurrent(model)
-        or api.llama_model_is_hybrid(model)
-        or api.llama_model_n_swa(model)
-    )
     params.n_ctx = config.pool_tokens or n_ctx
     params.kv_unified = True
-    sequences = _DENSE_SEQUENCES if dense else _OTHER_SEQUENCES
+    sequences = _OTHER_SEQUENCES if classify(model).needs_checkpoints else _DENSE_SEQUENCES
     params.n_seq_max = max(params.n_seq_max, sequences, (config.parallel or 0) + 1)
     params.n_outputs_max = max(params.n_batch, params.n_seq_max)  # fewer aborts
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
-from llamaprefix.errors import PromptError, SamplingError
+from llamaprefix.errors import PromptError
 
 
 def as_tokens(ids: object, n_vocab: int) -> Tokens:
@@ -28,9 +26,3 @@ def as_tokens(ids: object, n_vocab: int) -> Tokens:
             f"the vocabulary has ids from 0 to {n_vocab - 1}"
         )
     return tokens.astype(np.int32)
-
-
-def check_bias(ids: Iterable[int | str], n_vocab: int) -> None:
-    for token in ids:
-        if not 0 <= int(token) < n_vocab:
-            raise SamplingError(f"logit_bias has token {token}, but ids go from 0 to {n_vocab - 1}")

@@ -70,3 +70,26 @@ def parse_json(place: str, text: str) -> Any:
         raise ValueError(f"{place} is nested too deeply") from error
     except ValueError as error:
         raise ValueError(f"{place} is not valid JSON: {error}") from error
+
+
+def chat_in(
+    place: str, value: Any, first: int = 1
+) -> tuple[list[dict[str, Any]], list[Any] | None]:
+    """The messages and tools of a chat: a list of messages, or an object with `messages`.
+
+    An error numbers the messages from `first`.
+    """
+    body = value if isinstance(value, dict) else {"messages": value}
+    messages, tools = body.get("messages"), body.get("tools")
+    if not (isinstance(messages, list) and messages):
+        raise ValueError(f"{place} must be a list of messages, or an object with one as 'messages'")
+    for number, message in enumerate(messages, first):
+        if not is_message(message):
+            raise ValueError(f"{place}: message {number} must be an object with a 'role'")
+    if not isinstance(tools, list | None):
+        raise ValueError(f"{place}: 'tools' must be a list")
+    return messages, tools
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("role"), str)

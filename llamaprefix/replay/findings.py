@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from llamaprefix.core.branch import Cursor
+from llamaprefix.cache.reporting import Prompt
+from llamaprefix.chat.renderer import REFUSALS
+from llamaprefix.core.branch import Handle
 from llamaprefix.diagnosis import Cause, Diagnosis
-from llamaprefix.dropin.prompts import REFUSALS
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.engine.costs import Costs
-from llamaprefix.insight.causes import diagnose
 from llamaprefix.insight.places import Chat
 from llamaprefix.replay.log import Logged
-from llamaprefix.replay.paper import TOKEN_BYTES, paper_scheduler
-from llamaprefix.runtime.job import Job
+from llamaprefix.replay.null import TOKEN_BYTES, null_loop
+from llamaprefix.scheduler.request import Request
 
 MOST_TOKENS = 2**20  # in one request
 _CHECKPOINT_TOKENS = 256  # what a checkpoint is taken to weigh
@@ -61,39 +61,43 @@ class Replay:
         self._vocabulary = vocabulary
         self._memory = vocabulary.kind_of_memory()
         costs = Costs(TOKEN_BYTES, _CHECKPOINT_TOKENS * TOKEN_BYTES)
-        self._scheduler = paper_scheduler(
+        self._renderer = vocabulary.renderer(MOST_TOKENS + 1)
+        self._loop = null_loop(
             self._memory, costs, MOST_TOKENS, capacity * TOKEN_BYTES, vocabulary.reader, n_ctx
         )
 
-    def serve(self, request: Logged) -> None:
+    def serve(self, logged: Logged) -> None:
         try:
-            job, reply = self._job(request)
+            request, reply = self._request(logged)
         except REFUSALS as error:
-            raise ValueError(f"{request.place}: {error}") from error
-        cursor, length = Cursor(request.namespace), len(job.tokens)
-        self._scheduler.evaluate(cursor, job)
-        assert job.report is not None and job.evidence is not None
-        chat = Chat(request.prompt if request.is_chat else (), request.tools)
-        self.findings.note(diagnose(job.report, job.evidence, chat), request.place)
+            raise ValueError(f"{logged.place}: {error}") from error
+        handle, length = request.handle, len(request.tokens)
+        self._loop.evaluate(request)
+        report = request.report(Chat(logged.prompt if logged.is_chat else (), logged.tools))
+        self.findings.note(report.diagnose(), logged.place)
         self.findings.requests += 1
         self.findings.prompt_tokens += length
-        self.findings.cached_tokens += job.report.cached_tokens
+        self.findings.cached_tokens += report.cached_tokens
         if reply:
             self.findings.has_replies = True
-            tokens = np.concatenate([job.tokens, np.array(reply, np.int32)])
-            self._scheduler.evaluate(cursor, Job(tokens=tokens, position=length, limit=length))
-        self._scheduler.guard.finish(cursor)
+            tokens = np.concatenate([request.tokens, np.array(reply, np.int32)])
+            self._loop.evaluate(
+                Request(handle=handle, tokens=tokens, limit=length, n_computed=length)
+            )
+        self._loop.release(handle)
 
-    def _job(self, request: Logged) -> tuple[Job, list[int]]:
-        vocabulary = self._vocabulary
-        tokens = vocabulary.tokens(request.prompt, request.tools)
-        reply = vocabulary.reader.tokenize(request.reply.encode(), add_bos=False)
+    def _request(self, logged: Logged) -> tuple[Request, list[int]]:
+        renderer, shaping = self._renderer, {"tools": logged.tools}
+        tokens, _ = renderer.request(logged.prompt, logged.tools)
+        reply = self._vocabulary.reader.tokenize(logged.reply.encode(), add_bos=False)
         if not 0 < len(tokens) <= MOST_TOKENS - len(reply):
             raise ValueError(f"a request must have from 1 to {MOST_TOKENS:,} tokens")
-        if request.tools and request.is_chat and self.findings.renders_tools is None:
-            without = vocabulary.tokens(request.prompt)
+        if logged.tools and logged.is_chat and self.findings.renders_tools is None:
+            without = renderer.render(logged.prompt, {})
             self.findings.renders_tools = not np.array_equal(tokens, without)
-        job = Job(tokens=tokens, limit=len(tokens) - 1, is_prompt=True)
-        if request.is_chat and self._memory.needs_checkpoints:
-            job.stable = vocabulary.stable_length(request.prompt, request.tools)
-        return job, reply
+        unstable = None
+        if logged.is_chat and self._memory.needs_checkpoints:
+            unstable = renderer.unstable_length(logged.prompt, shaping)
+        prompt = Prompt(stable=0 if unstable is None else len(tokens) - unstable)
+        handle = Handle(logged.namespace)
+        return Request(handle=handle, tokens=tokens, limit=len(tokens) - 1, prompt=prompt), reply

@@ -10,11 +10,11 @@ import heapq
 import random
 from dataclasses import dataclass
 
+from llamaprefix.cache.fingerprints import digest, route_of
 from llamaprefix.core.routing import STRIDE, Route, Router
 from llamaprefix.core.span import BLOCK_TOKENS
 from llamaprefix.replay.policies import token_cache
 from llamaprefix.replay.trace import Trace
-from llamaprefix.runtime.fingerprints import digest, route_of
 
 _REPORT_SECONDS = 60  # longer than a server's, or the reports would take most of the run
 
@@ -44,7 +44,7 @@ def replay_on(trace: Trace, capacity: int, replicas: int, *, by_prefix: bool) ->
             if prompt.seconds - reported >= _REPORT_SECONDS:
                 reported = prompt.seconds
                 for replica, cache in enumerate(caches):
-                    router.report(replica, digest(cache.scheduler.guard))
+                    router.report(replica, digest(cache.loop.manager))
             route = Route(route_of("", pages).prints, prompt.length)
             router.sent(replica := router.rank(route, running)[0], number, route)
         else:

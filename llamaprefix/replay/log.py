@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llamaprefix.dropin.messages import for_template, one_prompt
-from llamaprefix.replay.files import json_values, parse_json
+from llamaprefix.chat.messages import for_template, one_prompt
+from llamaprefix.replay.files import chat_in, json_values, parse_json
 
 _WRAPPERS = ("request", "body")
 
@@ -34,23 +34,20 @@ def _request(place: str, value: Any) -> Logged:
     body = _unwrapped(place, {"messages": value} if isinstance(value, list) else value)
     if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
         raise ValueError(f"{place} must be an object with 'messages' or 'prompt'")
-    for name, kind, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
-        if not isinstance(body.get(name), kind | None):
-            raise ValueError(f"{place}: '{name}' must be {noun}")
-    is_chat = bool(body.get("messages"))
-    prompt = _messages(place, body["messages"]) if is_chat else one_prompt(body["prompt"])
+    if not isinstance(body.get("cache_salt"), str | None):
+        raise ValueError(f"{place}: 'cache_salt' must be a string")
+    prompt, tools = one_prompt(body.get("prompt")), None
+    if is_chat := bool(body.get("messages")):
+        messages, tools = chat_in(place, body, first=0)  # as a diagnosis numbers them
+        prompt = _for_template(place, messages)
     namespace = body.get("cache_salt") or ""
     response = value.get("response") if isinstance(value, dict) else None
-    return Logged(place, prompt, is_chat, body.get("tools"), namespace, _reply(place, response))
+    return Logged(place, prompt, is_chat, tools, namespace, _reply(place, response))
 
 
-def _messages(place: str, messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages, list):
-        raise ValueError(f"{place}: 'messages' must be a list")
+def _for_template(place: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     plain = []
     for index, message in enumerate(messages):
-        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-            raise ValueError(f"{place}: message {index} must be an object with a 'role'")
         try:
             plain.append(for_template(message))
         except (TypeError, KeyError) as error:

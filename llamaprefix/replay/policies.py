@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from llamaprefix.core.span import BLOCK_TOKENS
-from llamaprefix.replay.paper import TokenCache
+from llamaprefix.replay.null import TokenCache
 from llamaprefix.replay.trace import Trace
 
 

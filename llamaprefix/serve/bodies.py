@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from llamaprefix.dropin.messages import for_template, one_prompt
+from llamaprefix.chat.messages import for_template, one_prompt
 
 _Text = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]

@@ -7,17 +7,18 @@ and has no limit on its work.
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.llamacpp import lltokenizer_from_vocab
+from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.serve.refusal import Refusal
 
 MOST_BYTES = 2**16
@@ -35,43 +36,43 @@ class Constraints:
     def __init__(self, llm: Llama) -> None:
         self._llm = llm
 
-    def processor(self, schema: dict[str, Any], field: str, bias: Mapping[str, float]) -> Mask:
+    def processor(self, schema: dict[str, Any], field: str) -> Mask:
         if len(text := json.dumps(schema)) > MOST_BYTES:
             raise Refusal(400, f"the schema is longer than {MOST_BYTES:,} bytes", field)
         try:
             grammar = LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
         except ValueError as error:
             raise Refusal(400, f"the schema can't be read: {error}", field) from error
-        mask = Mask(LLMatcher(self._tokenizer, grammar, log_level=0), field, bias)
-        mask.check()
-        return mask
+        return Mask(LLMatcher(self._tokenizer, grammar, log_level=0), field)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         return lltokenizer_from_vocab(self._llm._model.vocab)
 
 
-class Mask:
-    """A logits processor. It adds the bias too, since upstream drops both if it is given both."""
+class Mask(QuickProcessor):
+    """Forbids the tokens that the schema doesn't allow next.
 
-    def __init__(self, matcher: LLMatcher, field: str, bias: Mapping[str, float]) -> None:
+    The first mask costs the most, so it is made here, and not in the engine loop.
+    """
+
+    def __init__(self, matcher: LLMatcher, field: str) -> None:
         self._matcher = matcher
         self._field = field
-        self._bias = bias
         self._seen: int | None = None
+        self._forbidden = self._compute()
 
     def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
         if self._seen is not None:
             self._matcher.consume_tokens(tokens[self._seen :].tolist())
+            self._forbidden = self._compute()
         self._seen = len(tokens)
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-        self.check()
-        for token, bias in self._bias.items():
-            logits[int(token)] += bias
-        logits[allowed == 0] = -np.inf
+        logits[self._forbidden] = -np.inf
         return logits
 
-    def check(self) -> None:
+    def _compute(self) -> NDArray[np.bool_]:
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         if self._matcher.is_error():
             cause = self._matcher.get_error().partition("\n")[0]
             raise Refusal(400, f"the schema can't be used: {cause}", self._field)
+        return np.equal(allowed, 0)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from llamaprefix.runtime.cache import Pin
+from llamaprefix.dropin.prefix_cache import Pin
 from llamaprefix.serve.bodies import Prompted
 from llamaprefix.serve.refusal import Refusal
 

@@ -7,10 +7,16 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
+from llamaprefix.chat.renderer import REFUSALS
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prompts import REFUSALS
-from llamaprefix.engine.validation import check_bias
-from llamaprefix.errors import ClosedError, PinError, SamplingError, StateError, StoreError
+from llamaprefix.errors import (
+    ClosedError,
+    ContextOverflow,
+    PinError,
+    SamplingError,
+    StateError,
+    StoreError,
+)
 from llamaprefix.serve import tool_calls
 from llamaprefix.serve.bodies import Chat, Generation, Sampling, Tool
 from llamaprefix.serve.constraints import Constraints
@@ -29,8 +35,7 @@ def replies(llm: Llama, body: Generation, model: str, constraints: Constraints) 
         prompt, tools = body.plain()
         schema, field = _schema(body, tools)
         if schema is not None:
-            check_bias(bias := arguments.pop("logit_bias", {}), llm.n_vocab())
-            arguments["logits_processor"] = [constraints.processor(schema, field, bias)]
+            arguments["logits_processor"] = [constraints.processor(schema, field)]
         names: set[str] = set()
         reply: Any
         if isinstance(body, Chat):
@@ -60,7 +65,7 @@ def refusing(prompt_field: str) -> Iterator[None]:
     except (ClosedError, StateError, StoreError) as error:
         raise Refusal(503, str(error)) from error
     except REFUSALS as error:
-        code = "context_length_exceeded" if "exceed context window" in str(error) else None
+        code = "context_length_exceeded" if isinstance(error, ContextOverflow) else None
         raise Refusal(400, str(error), prompt_field, code) from error
 
 

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
+from llamaprefix.chat.renderer import require_plain_format
 from llamaprefix.config import as_config
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prompts import require_plain_format
 
 N_CTX, MAX_QUEUE = 8192, 128
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64

@@ -10,9 +10,11 @@ import contextlib
 import logging
 import os
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from llamaprefix import forking
 from llamaprefix.core.span import Blob
 from llamaprefix.errors import StoreError
 from llamaprefix.store.files import Files, private
@@ -21,8 +23,13 @@ from llamaprefix.store.index import SCHEMA, Index, Row
 log = logging.getLogger("llamaprefix")
 
 FOLDER = "llamaprefix-v1"  # a later format takes another folder, and leaves this one be
-_READ_SECONDS, _WRITE_SECONDS = 2, 60
+_READ_SECONDS, _WRITE_SECONDS = 0.5, 60
+_KNOCK_MS, _BETWEEN_KNOCKS = 10, 0.04
 _NOT_DAMAGE = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "NOMEM", "PERM")
+
+
+class StoreBusy(StoreError):
+    """Another process has held the index's lock for longer than we would wait."""
 
 
 class Directory:
@@ -32,6 +39,8 @@ class Directory:
         self.files = Files(self.folder)
         self._index = self.folder / "index.sqlite3"
         self._pending = self.folder / "pending"
+        self._reading = forking.fork_safe_lock()  # a child would take SQLite's locks for its own
+        self._read_seconds = _READ_SECONDS
         self.generation = 1  # rises whenever this process finds that stored state was lost
 
     @classmethod
@@ -46,9 +55,13 @@ class Directory:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[Index]:
-        with self._connection(_READ_SECONDS) as db:
+        """Once it has waited in vain for a lock, it waits no more until a read succeeds."""
+        with self._reading, self._connection(self._read_seconds) as db:
+            self._read_seconds = 0
             db.execute("BEGIN")
-            if not Index(db).scalar("PRAGMA schema_version"):
+            version = Index(db).scalar("PRAGMA schema_version")
+            self._read_seconds = _READ_SECONDS
+            if not version:
                 raise StoreError(f"{self.folder} has no index yet")
             yield Index(db)
 
@@ -60,6 +73,7 @@ class Directory:
             db.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = ON")
             if not self._index.stat().st_size:
                 db.execute("PRAGMA auto_vacuum = FULL")
+            _wait_for_readers(db, patience)
             db.execute("BEGIN IMMEDIATE")
             index = Index(db)
             if not index.scalar("SELECT count(*) FROM sqlite_master"):
@@ -147,6 +161,22 @@ class Directory:
                 self.generation += 1
                 with contextlib.suppress(OSError):
                     os.truncate(self._index, 0)
-            raise StoreError(f"can't use the index in {self.folder}: {error}") from error
+            kind = StoreBusy if name.startswith("SQLITE_BUSY") else StoreError
+            raise kind(f"can't use the index in {self.folder}: {error}") from error
         except (OSError, MemoryError) as error:
             raise StoreError(f"can't use {self.folder}: {error}") from error
+
+
+def _wait_for_readers(db: sqlite3.Connection, patience: float) -> None:
+    """A commit that waits for a slow reader keeps every new reader out, so wait in short tries."""
+    deadline = time.monotonic() + patience
+    db.execute(f"PRAGMA busy_timeout = {_KNOCK_MS}")
+    while True:
+        try:
+            db.executescript("BEGIN EXCLUSIVE; COMMIT")
+            break
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+        time.sleep(_BETWEEN_KNOCKS)
+    db.execute(f"PRAGMA busy_timeout = {round(1000 * patience)}")

@@ -8,18 +8,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from llamaprefix.core.plan import Piece, Stored
 from llamaprefix.core.span import Blob, Span
+from llamaprefix.core.stored import NOTHING_STORED, DamagedPiece, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.errors import StateError, StoreError
 from llamaprefix.store.addresses import Pages, page_start, scope_of, tokens_after
-from llamaprefix.store.directory import Directory
+from llamaprefix.store.directory import Directory, StoreBusy
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
 
 log = logging.getLogger("llamaprefix")
 
 _INDEX_GROWTH = 8 * 4096  # one more row can split a page of the table and of each index
+_PATIENCE = 3  # seconds that saving waits for another process's lock
 
 Shorten = Callable[[Blob, int, int], Blob]  # a block, its start and its new end
 
@@ -32,6 +33,7 @@ class Parcel:
     tokens: Tokens
     blobs: dict[tuple[int, int], Blob] = field(default_factory=dict)
     tip: Span | None = None  # where the tokens end in the tree, unless more are to follow
+    after: int = 0  # its request resumed from here or later
 
     @property
     def nbytes(self) -> int:
@@ -39,6 +41,8 @@ class Parcel:
 
 
 class DiskTier:
+    """Finds, reads and writes one model's state. Any thread may call it, but never in a step."""
+
     def __init__(self, directory: Directory, model: bytes, name: str, budget: int) -> None:
         self.budget = budget
         self._directory = directory
@@ -50,36 +54,39 @@ class DiskTier:
         """What was written in an earlier one may have been lost to damage since."""
         return self._directory.generation
 
-    def find(self, namespace: str, tokens: Tokens) -> Stored:
+    def find(self, namespace: str, tokens: Tokens, after: int = 0) -> Stored:
         """What is stored of `tokens`. A store that can't be read holds nothing."""
         pages = self._pages(namespace, tokens)
         try:
             with self._directory.reading() as index:
-                chain = index.chain(pages)
+                chain = index.chain(pages, after)
                 checkpoints = index.checkpoints(pages, chain)
         except StoreError as error:
             log.debug("%s", error)
-            return Stored()
+            return NOTHING_STORED
         beyond = tokens_after(chain.length, chain.blocks[-1].path) if chain.blocks else ()
-        return Stored(chain.length, _pieces(chain.blocks), _pieces(checkpoints), beyond)
+        prefix = tokens[: chain.length].copy()
+        return Stored(prefix, _pieces(chain.blocks), _pieces(checkpoints), beyond, after)
 
-    def load(self, piece: Piece, use: Callable[[Blob], object]) -> None:
-        """A piece that is damaged or refused leaves the store, with all that continues it."""
+    def read(self, piece: Piece) -> Blob:
         try:
-            use(self._directory.files.read(piece.address))
+            return self._directory.files.read(piece.address)
         except StoreError as error:  # the process is short of something; the file may be sound
             raise StateError(str(error)) from error
-        except StateError:
-            self._directory.generation += 1
-            with contextlib.suppress(StoreError), self._directory.writing(patience=0.1) as index:
-                rows = index.rows("id = ?", piece.id)
-                self._directory.delete(index, (r for r in rows if r.address == piece.address))
-            raise
+        except StateError as error:
+            raise DamagedPiece(str(error), piece) from error
+
+    def discard(self, piece: Piece) -> None:
+        """Take a damaged piece out of the store, with all that continues it."""
+        self._directory.generation += 1
+        with contextlib.suppress(StoreError), self._directory.writing(patience=0.1) as index:
+            rows = index.rows("id = ?", piece.id)
+            self._directory.delete(index, (row for row in rows if row.address == piece.address))
 
     def write(self, parcel: Parcel) -> bool:
         """Returns False if the budget, or another process, left no place for all of it."""
         pages = self._pages(parcel.namespace, parcel.tokens)
-        with self._directory.writing() as index:
+        with self._directory.writing(_PATIENCE) as index:
             now = max(
                 time.time_ns(),
                 *(row.used + 1 for row in index.rows("1 ORDER BY used DESC LIMIT 1")),
@@ -88,11 +95,9 @@ class DiskTier:
             index.db.execute(
                 "INSERT OR IGNORE INTO models VALUES (?, ?)", (self._model, self._name)
             )
-            chain = index.chain(pages)
-            used = [*chain.blocks, *index.checkpoints(pages, chain)[-1:]]
-            index.db.executemany(
-                "UPDATE objects SET used = ? WHERE id = ?", ((now, r.id) for r in used)
-            )
+            chain = index.chain(pages, parcel.after)
+            for used in (*chain.blocks[-1:], *index.checkpoints(pages, chain)[-1:]):
+                index.touch(used, now)
         for (start, end), blob in parcel.blobs.items():
             row = Row(
                 0,
@@ -105,21 +110,24 @@ class DiskTier:
                 HEADER_BYTES + blob.nbytes,
                 now,
             )
-            with self._directory.writing() as index:
+            with self._directory.writing(_PATIENCE) as index:
                 if not self._add(index, pages, row, blob):
                     return False
-        with self._directory.writing() as index:
-            chain = index.chain(pages)
+        with self._directory.writing(_PATIENCE) as index:
+            chain = index.chain(pages, after=len(parcel.tokens))
             is_whole = chain.length == len(parcel.tokens)
             if is_whole and parcel.tip is not None and parcel.tip.warmed:
                 mark = "UPDATE objects SET warmed = max(warmed, ?) WHERE id = ?"
                 index.db.execute(mark, (chain.length, chain.blocks[-1].id))
         return is_whole
 
-    def notice_loss(self) -> None:
-        """Start a new generation if the store was deleted."""
-        with contextlib.suppress(StoreError), self._directory.writing():
-            pass
+    def notice_loss(self) -> bool:
+        """Start a new generation if the store was deleted. False means that it is locked."""
+        try:
+            with self._directory.writing(_PATIENCE):
+                return True
+        except StoreError as error:
+            return not isinstance(error, StoreBusy)
 
     def size(self) -> int:
         """Of the whole store, every model's part included."""

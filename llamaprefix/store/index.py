@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import sqlite3
 from dataclasses import dataclass
 from typing import Any
@@ -88,22 +89,33 @@ class Index:
             raise DamagedIndex("the total makes no sense")
         return files + int(self.scalar("PRAGMA page_count") * self.scalar("PRAGMA page_size"))
 
-    def chain(self, pages: Pages) -> Chain:
-        """The longest stored prefix, to the token."""
-        last, length = None, 0
-        while length < len(pages.tokens) and length % BLOCK_TOKENS == 0:
-            block, reach = self.block_before(pages, min(length + BLOCK_TOKENS, len(pages.tokens)))
-            if block is None:
-                break
-            last, length = block, reach
+    def chain(self, pages: Pages, after: int = 0) -> Chain:
+        """The longest stored prefix, to the token. It lists at most one block before `after`."""
+
+        def in_page(start: int) -> tuple[Row | None, int]:
+            return self.block_before(pages, min(start + BLOCK_TOKENS, len(pages.tokens)))
+
+        # A page is stored only if all before it are, so the last one is found by bisection.
+        starts = range(0, len(pages.tokens), BLOCK_TOKENS)
+        count = bisect.bisect_left(starts, True, key=lambda start: in_page(start)[0] is None)
+        last, length = in_page(starts[count - 1]) if count else (None, 0)
         blocks, stop = [], length
         while last is not None:
             if not _covers(last, pages, stop):
                 raise DamagedIndex("a block is not where its child says")
             blocks.append(last)
             stop = last.start
-            last = self._parent(last) if stop else None
+            last = self._parent(last) if stop >= max(1, after) else None
         return Chain(blocks[::-1], length)
+
+    def touch(self, row: Row, now: int) -> None:
+        """Note a use of the row, and of every block on the way to it."""
+        self.db.execute(
+            """WITH RECURSIVE way (id) AS (
+                VALUES (?) UNION SELECT parent FROM objects JOIN way USING (id))
+            UPDATE objects SET used = ? WHERE id IN way""",
+            (row.id, now),
+        )
 
     def checkpoints(self, pages: Pages, chain: Chain) -> list[Row]:
         """Those on the chain's own path, in order."""

@@ -10,49 +10,51 @@ from llamaprefix.core.eviction import (
     live_children,
     tail_worth,
 )
-from llamaprefix.core.holdings import Holdings, Pool, touch
 from llamaprefix.core.policy import HIGHEST, Policy, Rank
 from llamaprefix.core.span import Span
-from llamaprefix.core.turns import Visit
+from llamaprefix.core.state import CacheState, Pool, touch
+from llamaprefix.core.turns import Access
 
 
 class RamTier:
+    """Owns the budget and the queues of what may be evicted. Only the manager's parts call it."""
+
     def __init__(self, pool: Pool, budget: int, policy: Policy) -> None:
         self.budget = budget
         self.policy = policy
         self.evictions = 0
         self._leaves = Leaves(policy)
         self._spares = Candidates(checkpoint_worth, has_spare_checkpoint)
-        self.held = Holdings(pool, on_idle=self._offer)
+        self.state = CacheState(pool, on_idle=self._offer)
 
     def make_room(self, nbytes: int, span: Span) -> bool:
         """Free `nbytes` for `span`, but not at the cost of anything that outranks it."""
         if nbytes > self.budget:
             return False
         rank = HIGHEST if span.refs else self.policy.rank(span)
-        while self.held.tree.saved_bytes + nbytes > self.budget:
+        while self.state.tree.saved_bytes + nbytes > self.budget:
             if not self._evict_one(rank):
                 return False
         return True
 
     def enforce_budget(self) -> None:
         """Splitting a saved span adds bookkeeping, which can tip a full tier over."""
-        tree = self.held.tree
+        tree = self.state.tree
         while tree.saved_bytes > self.budget:
             if not self._evict_one(HIGHEST):
                 saved = (span for span in tree.spans() if span.block)
                 tree.drop_block(min(saved, key=lambda s: (s.refs, not s.seqs, -s.end)))
 
-    def note_visit(self, parting: Span, outgrown: int, visit: Visit) -> None:
+    def note_access(self, parting: Span, outgrown: int, access: Access) -> None:
         """A request has matched the path to `parting`, and needs no checkpoint up to `outgrown`."""
         for span in parting.ancestry():
-            span.hits += span.used < visit.request
-            touch(span, visit)
+            span.hits += span.used < access.request
+            touch(span, access)
             if span.end <= outgrown:
                 self.mark_spare(span)
         self._leaves.offer(parting)
         for tail in parting.recent_children():
-            if tail.used == visit.previous:
+            if tail.used == access.previous:
                 self.mark_dead(tail)
 
     def mark_spare(self, span: Span) -> None:
@@ -79,9 +81,9 @@ class RamTier:
             if leaf is not None
             else live_children(spare) < 2 or rank == HIGHEST
         ):
-            self.held.tree.set_checkpoint(spare, None)
+            self.state.tree.set_checkpoint(spare, None)
         elif leaf is not None:
-            self.held.tree.remove(leaf)
+            self.state.tree.remove(leaf)
         else:
             return False
         self.evictions += 1

@@ -37,7 +37,7 @@ def assert_decodes_at_most(llm: Llama, tokens: int) -> Iterator[None]:
     """Count what reaches `llama_decode` in the block: prompts and replies, from any thread."""
     __tracebackhide__ = True
     backend = _backend_of(llm)
-    engine = backend.guard.executor.engine
+    engine = backend.manager.engine
     before = engine.decoded
     with _watching(backend, _Witness(keeps_logits=False)) as witness:
         yield

@@ -4,10 +4,10 @@ from collections import Counter
 
 import numpy as np
 
+from llamaprefix.cache import fingerprints
+from llamaprefix.cache.fingerprints import digest, route_of
 from llamaprefix.core.routing import STRIDE, Router
-from llamaprefix.replay.paper import TokenCache
-from llamaprefix.runtime import fingerprints
-from llamaprefix.runtime.fingerprints import digest, route_of
+from llamaprefix.replay.null import TokenCache
 from tests.support import ask, text
 
 IDLE = dict.fromkeys("abcd", 0)
@@ -74,7 +74,7 @@ def test_a_digest_has_what_is_held_by_namespace_and_nothing_private(load):
     stream = llm.with_cache(store=False)(text(4, 200), stream=True, logit_bias={258: -99})
     next(stream)
     held = [route((1, 100), part, namespace="a").prints for part in ((2, 500), (3, 100))]
-    assert digest(llm._prefix_frames.backend.guard) == {*held[0], *held[1]}
+    assert digest(llm._prefix_frames.backend.manager) == {*held[0], *held[1]}
     assert len(held[0]) == 600 // STRIDE and not {*held[0]} & {*route((1, 100), (2, 500)).prints}
 
 
@@ -83,4 +83,4 @@ def test_a_digest_is_bounded_and_keeps_what_was_used_last(monkeypatch):
     cache = TokenCache(10**6, 512)
     for seed in (1, 2, 3, 1):
         cache.serve(np.array(text(seed, 512), np.int32))
-    assert digest(cache.scheduler.guard) == {*route((1, 512)).prints, *route((3, 512)).prints}
+    assert digest(cache.loop.manager) == {*route((1, 512)).prints, *route((3, 512)).prints}

@@ -10,7 +10,7 @@ NO_END = {"logit_bias": {EOS: -99}}
 
 
 def settle(llm):
-    until(lambda: llm._prefix_loaded.lifetime._users == 0)
+    until(lambda: not llm._prefix_loaded.lifetime.users)
 
 
 @pytest.mark.parametrize("cache", [{"parallel": 1}, False])
@@ -48,15 +48,15 @@ def test_tasks_share_decodes(load):
         return real(ctx, batch)
 
     async def main(llm):
-        guard = llm.llm._prefix_loaded.backend.guard
-        with guard.lock:
+        loop = llm.llm._prefix_loaded.backend.loop
+        with loop.manager.lock.mutex:
             tasks = asyncio.gather(*(llm(text(seed, 5), **NO_END) for seed in range(8)))
-            await asyncio.to_thread(until, lambda: len(guard.lobby.waiting()) == 8)
+            await asyncio.to_thread(until, lambda: len(loop.inbox) == 8)
         await tasks
 
     with wrapped("llama_decode", note):
         asyncio.run(main(AsyncLlama(llm)))
-    assert max(widths) > 1
+    assert widths.count(8) >= 14
 
 
 @pytest.mark.parametrize("stream", [False, True])

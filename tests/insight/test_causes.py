@@ -12,7 +12,7 @@ from llamaprefix import Cause, ClosedError, StateError
 from llamaprefix.insight import causes
 from llamaprefix.testing import KINDS
 from llamaprefix.testing.prose import prose
-from tests.runtime.test_reuse import THINKING, TOKEN_BYTES
+from tests.cache.test_reuse import THINKING, TOKEN_BYTES
 from tests.support import Chat, ask, system, text, user, words
 
 RULES = words(0, 300)

@@ -3,7 +3,7 @@ import re
 import time
 import types
 
-from llamaprefix.runtime import admission
+from llamaprefix.cache import reporting
 from tests.support import Chat, ask, system, text, words
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e"
@@ -15,7 +15,7 @@ def rows(picture):
 
 def test_the_tree_has_sizes_tiers_pins_and_hits(load, tmp_path, monkeypatch):
     clock = types.SimpleNamespace(perf_counter=time.perf_counter, monotonic=lambda: now)
-    monkeypatch.setattr(admission, "time", clock)
+    monkeypatch.setattr(reporting, "time", clock)
     now = 0
     llm = load(cache={"directory": tmp_path})
     llm.prefix_cache.pin(text(0, 100))

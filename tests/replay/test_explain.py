@@ -7,8 +7,8 @@ from typer.testing import CliRunner
 from llamaprefix.cli import app
 from llamaprefix.replay.log import read_log
 from llamaprefix.testing import KINDS, tiny_model
+from tests.cache.test_reuse import THINKING
 from tests.insight.test_causes import TOOLS, WITH_TOOLS
-from tests.runtime.test_reuse import THINKING
 from tests.support import Meter, system, user, words
 
 

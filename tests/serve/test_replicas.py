@@ -10,8 +10,8 @@ import numpy as np
 import openai
 import pytest
 
+from llamaprefix.cache.fingerprints import route_of
 from llamaprefix.core.routing import Router
-from llamaprefix.runtime.fingerprints import route_of
 from tests.serve.process import serving
 from tests.support import EOS, WAIT, optional, stock, system, text, until, user, words
 

@@ -170,7 +170,7 @@ def test_a_directory_that_is_deleted_is_made_again(start, folder):
     llm = start()
     ask(llm, PROMPTS[0])
     llm.prefix_cache.flush()
-    with llm._prefix_loaded.backend.guard.persister.writing:
+    with llm._prefix_loaded.backend.manager.writer.paused():
         shutil.rmtree(folder.parent)
     assert llm.prefix_cache.flush()
     assert ask(start(), PROMPTS[0]).decoded == 1

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 from llamaprefix import Llama, StoreError
-from llamaprefix.runtime import persister
+from llamaprefix.cache import disk_writer
 from llamaprefix.store import weights
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.testing import KINDS, tiny_lora, tiny_model
@@ -235,13 +235,13 @@ def test_a_path_that_cannot_be_used_is_an_error_at_start(load, tmp_path):
 
 
 def test_a_slow_disk_delays_no_request_and_takes_bounded_memory(start, monkeypatch):
-    monkeypatch.setattr(persister, "QUEUE_BYTES", 300_000)
+    monkeypatch.setattr(disk_writer, "QUEUE_BYTES", 300_000)
     gate, write = threading.Event(), DiskTier.write
     monkeypatch.setattr(DiskTier, "write", lambda *a: gate.wait(60) and write(*a))
     llm = start()
     for seed in range(6):
         llm(text(seed, 600), max_tokens=1)
-    queued = llm._prefix_loaded.backend.guard.persister._parcels
+    queued = llm._prefix_loaded.backend.manager.writer._parcels
     assert 0 < sum(parcel.nbytes for parcel in queued) < 300_000 + 270_000  # one block over
     gate.set()
     with Meter() as meter:
@@ -302,7 +302,7 @@ def test_many_first_requests_start_one_writer(start):
     llm, before = start(), set(threading.enumerate())
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda seed: llm(text(seed, 20)), range(8)))
-    (writer,) = set(threading.enumerate()) - before
+    (writer,) = (t for t in set(threading.enumerate()) - before if t.name == "llamaprefix-disk")
     llm.close()
     writer.join(60)
     assert not writer.is_alive()

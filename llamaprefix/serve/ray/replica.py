@@ -10,9 +10,9 @@ from typing import Any
 
 from ray import serve
 
+from llamaprefix.cache.fingerprints import digest
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
-from llamaprefix.runtime.fingerprints import digest
 from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.refusal import Refusal
@@ -75,7 +75,7 @@ class Replica:
         """Ray passes a report on only if it differs from the last."""
         if self._is_changed:
             self._is_changed = False
-            held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.guard)
+            held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.manager)
             self._report = {
                 "serial": self._report["serial"] + 1,
                 "held": array("Q", held).tobytes(),

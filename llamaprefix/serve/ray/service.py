@@ -10,11 +10,11 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
+from llamaprefix.cache.fingerprints import route_of
 from llamaprefix.core.routing import Route
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
-from llamaprefix.runtime.fingerprints import route_of
 from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.ray.calls import GONE, ask_all, unless_refused
 from llamaprefix.serve.ray.pins import SharedPins
@@ -82,11 +82,9 @@ class RayService:
 
     def _route(self, tenant: Tenant, body: Prompted) -> Route:
         namespace = tenant.namespace(body.cache_salt)
-        vocabulary = self._vocabulary.within(namespace)
+        trims = self._settings.cache.get("overflow") == "trim"
+        renderer = self._vocabulary.renderer(self._settings.n_ctx, namespace, trims=trims)
         with contextlib.suppress(Refusal), refusing(body.field):
-            prompt, tools = body.plain()
-            if body.messages and self._settings.cache.get("overflow") == "trim":
-                reply = body.max_tokens if isinstance(body, Generation) else None
-                prompt = vocabulary.trimmed(prompt, tools, self._settings.n_ctx, reply)
-            return route_of(namespace, vocabulary.tokens(prompt, tools))
+            reply = body.max_tokens if isinstance(body, Generation) else None
+            return route_of(namespace, renderer.request(*body.plain(), reply)[0])
         return Route()  # the replica will refuse it, unless it is only a prefix to warm

@@ -1,0 +1,245 @@
+"""The engine loop's own time, with 32 users on a model whose step is quick."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import multiprocessing
+import queue
+import random
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+import uvicorn
+from llama_cpp import llama_cpp as api
+
+import llamaprefix
+from benchmarks import report
+from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, OURS, Setup
+from benchmarks.script import Script
+from benchmarks.servers import Server
+from benchmarks.shaped import shaped_model
+from llamaprefix.engine.batch import Run
+from llamaprefix.serve.app import make_app
+from llamaprefix.serve.gate import Rules
+from llamaprefix.serve.service import LocalService
+
+_USERS, _REPLY, _QUESTION, _WAVES, _N_CTX = 32, 128, 20, 9, 256
+_SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+_BARE = "a bare loop"
+Chats = list[list[Any]]
+
+
+@dataclass(frozen=True)
+class _Decode:
+    seconds: float
+    sequences: frozenset[int]
+    n_tokens: int
+
+
+@dataclass(frozen=True)
+class _Wave:
+    seconds: float
+    decodes: list[_Decode]  # none for llama-server, whose calls can't be watched
+
+    @property
+    def outside(self) -> float:
+        return self.seconds - sum(decode.seconds for decode in self.decodes)
+
+    @property
+    def full_steps(self) -> float:
+        """The share of generation steps that hold every request which is generating."""
+        left: dict[int, int] = {}  # of a reply, from the end of its prompt's last batch of several
+        full = steps = 0
+        for decode in self.decodes:
+            if decode.n_tokens > len(decode.sequences):
+                left |= dict.fromkeys(decode.sequences, _REPLY - 1)
+                continue
+            steps += 1
+            full += decode.sequences >= {seq for seq, count in left.items() if count > 0}
+            for seq in decode.sequences:
+                left[seq] = left.get(seq, _REPLY) - 1
+        return full / steps
+
+
+class _Host:
+    """One of our contestants, in a process of its own, with every `llama_decode` timed."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._llm = llamaprefix.Llama(
+            setup.model,
+            n_ctx=_N_CTX,
+            n_threads=setup.threads,
+            n_threads_batch=setup.threads,
+            n_gpu_layers=setup.gpu_layers,
+            flash_attn=True,
+            verbose=False,
+            prefix_cache={"parallel": _USERS, "pool_tokens": _USERS * _N_CTX},
+        )
+        self._threads = ThreadPoolExecutor(_USERS)
+        self._decodes: list[_Decode] = []
+        api.llama_decode = partial(self._timed, api.llama_decode)
+
+    def listen(self) -> int:
+        listener = socket.create_server(("127.0.0.1", 0))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        app = make_app(LocalService(self._llm, tenants=0), Rules(max_body=2**20))
+        server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+        threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+        return int(listener.getsockname()[1])
+
+    def decodes(self) -> list[_Decode]:
+        decodes, self._decodes = self._decodes, []
+        return decodes
+
+    def in_process(self, chats: Chats) -> _Wave:
+        def read(chat: list[Any]) -> None:
+            stream = self._llm.create_chat_completion(chat, **_arguments())
+            assert sum(1 for _ in stream) == _REPLY + 2  # with the role and the finish
+
+        started = time.perf_counter()
+        list(self._threads.map(read, chats))
+        return _Wave(time.perf_counter() - started, self.decodes())
+
+    def bare(self, chats: Chats) -> _Wave:
+        """Decode, sample with the same sampler, and hand each token to a waiting thread."""
+        llm, engine = self._llm, self._llm._prefix_frames.backend.manager.engine
+        tokens = [llm._renderer().render(chat, {}) for chat in chats]
+        queues: list[queue.SimpleQueue[int]] = [queue.SimpleQueue() for _ in chats]
+        engine.clear()
+        started = time.perf_counter()
+        readers = self._threads.map(lambda each: [each.get() for _ in range(_REPLY)], queues)
+        settings: Any = {"temp": _SAMPLING["temperature"], "top_k": _SAMPLING["top_k"]}
+        samplers: list[Any] = [llm._init_sampler(**settings) for _ in chats]
+        runs = [Run(seq, 0, prompt, 1) for seq, prompt in enumerate(tokens)]
+        for batch in [*([seq] for seq in range(_USERS)), *[range(_USERS)] * (_REPLY - 1)]:
+            for seq, rows in zip(batch, engine.decode([runs[seq] for seq in batch]), strict=True):
+                queues[seq].put(token := samplers[seq].pick(tokens[seq], rows[0]))
+                position = runs[seq].position + len(runs[seq].tokens)
+                runs[seq] = Run(seq, position, np.array([token], np.int32), 1)
+        list(readers)
+        return _Wave(time.perf_counter() - started, self.decodes())
+
+    def _timed(self, decode: Any, ctx: Any, batch: Any) -> Any:
+        started, code = time.perf_counter(), decode(ctx, batch)
+        api.llama_synchronize(ctx)
+        sequences = frozenset(batch.seq_id[index][0] for index in range(batch.n_tokens))
+        self._decodes.append(_Decode(time.perf_counter() - started, sequences, batch.n_tokens))
+        return code
+
+
+_host: _Host
+
+
+def _start(setup: Setup) -> None:
+    global _host
+    _host = _Host(setup)
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_host, method)(*arguments)
+
+
+def _arguments() -> dict[str, Any]:
+    return {"max_tokens": _REPLY, "stream": True, **_SAMPLING}
+
+
+def _over_http(port: int, chats: Chats) -> float:
+    """One thread only collects the bytes, so that the client takes little from the server."""
+    with contextlib.ExitStack() as stack, selectors.DefaultSelector() as selector:
+        started, replies = time.perf_counter(), [bytearray() for _ in chats]
+        for chat, reply in zip(chats, replies, strict=True):
+            body = json.dumps({"messages": chat, **_arguments()})
+            head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close"
+            head += f"\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+            connection = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            selector.register(connection, selectors.EVENT_READ, (connection, reply))
+        while selector.get_map():
+            for key, _ in selector.select():
+                connection, reply = key.data
+                reply += (received := connection.recv(65536))
+                if not received or b"data: [DONE]" in reply[-64:]:
+                    selector.unregister(connection)
+        seconds = time.perf_counter() - started
+    assert all(reply.count(b"data: {") == _REPLY + 2 for reply in replies), replies[0][-400:]
+    return seconds
+
+
+def _entrants(
+    stack: contextlib.ExitStack, setup: Setup, llama_server: Path | None
+) -> dict[str, Callable[[Chats], _Wave]]:
+    def host() -> Callable[..., Any]:
+        spawn = multiprocessing.get_context("spawn")
+        process = stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (setup,)))
+        process.submit(_call, "decodes").result()
+        return lambda *arguments: process.submit(_call, *arguments).result()
+
+    def peer(flash: bool) -> Callable[[Chats], _Wave]:
+        own = replace(setup, flash=flash, slots=_USERS, n_ctx=_N_CTX, budget=0)
+        server = Server(LLAMA_SERVER, llama_server, own, token_bytes=0)
+        stack.callback(server.close)
+        return lambda chats: _Wave(_over_http(server.port, chats), [])
+
+    served = host()
+    port = served("listen")
+    entrants: dict[str, Callable[[Chats], _Wave]] = {
+        _BARE: partial(host(), "bare"),
+        OURS: partial(host(), "in_process"),
+        OUR_SERVER: lambda chats: _Wave(_over_http(port, chats), served("decodes")),
+    }
+    for flash in (False, True) if llama_server else ():
+        entrants[f"{LLAMA_SERVER}, flash attention {'on' if flash else 'off'}"] = peer(flash)
+    return entrants
+
+
+def many_users(setup: Setup, llama_server: Path | None) -> Iterator[bool]:
+    setup = replace(setup, model=shaped_model("toy"))
+    script, rng = Script(setup.model), random.Random(0)
+    with contextlib.ExitStack() as stack:
+        entrants = _entrants(stack, setup, llama_server)
+        waves: dict[str, list[_Wave]] = {name: [] for name in entrants}
+        for number in range(1 + _WAVES):
+            chats = [[script.message("user", (number, user), _QUESTION)] for user in range(_USERS)]
+            for name in rng.sample(list(entrants), len(entrants)):
+                wave = entrants[name](chats)
+                waves[name] += [wave] if number else []  # the first touches all memory
+    report.table(
+        f"{_USERS} users at once",
+        ["", "Tokens/s", "Outside `llama_decode`, µs a token", "Full steps"],
+        (_row(name, each) for name, each in waves.items()),
+    )
+    yield from _targets(waves)
+
+
+def _row(name: str, waves: list[_Wave]) -> list[object]:
+    tokens = _USERS * _REPLY
+    speed = round(tokens / median(wave.seconds for wave in waves))
+    if not waves[0].decodes:
+        return [name, speed, "", ""]
+    outside = round(1e6 * median(wave.outside for wave in waves) / tokens)
+    return [name, speed, outside, f"{median(wave.full_steps for wave in waves):.0%}"]
+
+
+def _targets(waves: dict[str, list[_Wave]]) -> Iterator[bool]:
+    peers = [name for name in waves if name.startswith(LLAMA_SERVER)]
+    best = min(peers, key=lambda name: sum(wave.seconds for wave in waves[name]), default=None)
+    for name, most in ((OURS, 1.25), (OUR_SERVER, 1.6)):
+        ratios = [a.outside / b.outside for a, b in zip(waves[name], waves[_BARE], strict=True)]
+        yield report.target(f"{name}, time outside, against {_BARE}", median(ratios), most, ratios)
+        full = 100 * min(wave.full_steps for wave in waves[name])
+        yield report.target(f"{name}, full steps, at worst", full, 90, at_least=True, unit="%")
+        if best is not None:
+            ratios = [b.seconds / a.seconds for a, b in zip(waves[name], waves[best], strict=True)]
+            what = f"{name}, tokens a second, against {best}"
+            yield report.target(what, median(ratios), 1, ratios, at_least=True)

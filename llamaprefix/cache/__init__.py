@@ -1,0 +1,1 @@
+"""The KV cache manager, and the parts that it is made of. Nothing here knows of requests."""

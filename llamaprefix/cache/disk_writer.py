@@ -1,0 +1,223 @@
+"""Getting finished requests onto disk, off their path and in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from llamaprefix import forking
+from llamaprefix.cache.executor import Executor
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.span import BLOCK_TOKENS, Blob, Span
+from llamaprefix.core.stored import Stored
+from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.errors import ClosedError, LlamaPrefixError, StateError, StoreError
+from llamaprefix.store.addresses import page_start
+from llamaprefix.store.directory import StoreBusy
+from llamaprefix.store.disk import DiskTier, Parcel
+
+log = logging.getLogger("llamaprefix")
+
+QUEUE_BYTES = 256 * 1024**2
+_ARRIVAL_SECONDS = 0.5  # how long a lookup waits for state of its own that is being written
+_RETRY_SECONDS = 1.0
+_RECENT_PARCELS = 64
+
+
+class DiskWriter:
+    """Owns the queue of state on its way to disk, and the thread that writes it.
+
+    The work is split so that the disk never holds up a step. Methods that take an `Executor` run
+    inside an operation of the manager; they copy state out of the engine, and never touch the
+    disk. What the disk already has, they learn from the lookup that the request made beforehand.
+    The other methods use the disk, and run outside the manager's lock.
+    """
+
+    def __init__(self, disk: DiskTier) -> None:
+        self.disk = disk
+        self.thread: threading.Thread | None = None
+        self.waiting: deque[tuple[Span, Stored]] = deque()  # ends of paths not yet copied
+        self.is_locked_out = False  # by another process, as of the last write
+        self._writing = forking.fork_safe_lock(forking.Order.DISK_WRITE)
+        self._starting = forking.fork_safe_lock()
+        self._parcels: deque[Parcel] = deque()
+        self._recent: deque[tuple[int, str, Tokens]] = deque(maxlen=_RECENT_PARCELS)
+        self._n_queued = self._n_done = 0  # parcels, ever
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._drained = threading.Event()
+        self._accepted = True
+        self._is_stopped = False
+        forking.reset_after_fork(self)
+
+    def start(self, collect: Callable[[], object]) -> None:
+        """Run the thread, unless it is running. `collect` calls that method through the manager."""
+        with self._starting:
+            if not (self._is_stopped or (self.thread and self.thread.is_alive())):
+                self.thread = threading.Thread(
+                    None, self._work, "llamaprefix-disk", [collect], daemon=True
+                )
+                self.thread.start()
+
+    def stop(self) -> None:
+        """End the thread for good. Left to the interpreter, it could freeze holding a lock."""
+        self._is_stopped = True
+        self.wake()
+        if self.thread is not None and self.thread.is_alive():
+            self.thread.join()
+
+    def is_writing_here(self) -> bool:
+        """Whether the caller has interrupted a write, as a signal handler or a finalizer can."""
+        is_held: bool = self._writing._is_owned()  # type: ignore[attr-defined]
+        return is_held or threading.current_thread() is self.thread
+
+    def after_fork(self) -> None:
+        self.thread, self._bell, self._drained = None, queue.SimpleQueue(), threading.Event()
+
+    def wake(self) -> None:
+        """It takes no lock, so a finalizer may call it."""
+        self._bell.put(None)
+
+    def look_up(self, namespace: str, tokens: Tokens, after: int = 0) -> Stored:
+        """What the disk has of `tokens`. Queued state that gets past `after` may first arrive."""
+        if not self.is_locked_out and self._copied(namespace, tokens, self._n_done) > after:
+            self._drained.wait(_ARRIVAL_SECONDS)
+        n_done = self._n_done
+        return replace(self.disk.find(namespace, tokens, after), as_of=n_done)
+
+    def write(self) -> bool:
+        """Write the queue, in the calling thread. Returns False if the disk refused the last."""
+        with self._writing:
+            while self._parcels:
+                parcel = self._parcels[0]
+                self._accepted = self._write(parcel)
+                if self.is_locked_out:
+                    return False
+                if not self._accepted:
+                    self._recent.clear()
+                for span in parcel.tip.ancestry() if self._accepted and parcel.tip else ():
+                    span.written = self.disk.generation
+                self._parcels.popleft()
+                self._n_done += 1
+            self._drained.set()
+            return self._accepted
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[DiskTier]:
+        """The disk tier, with no write still on its way that could undo a deletion."""
+        with self._writing:
+            self.write()
+            while self._parcels:
+                self._parcels.popleft()
+                self._n_done += 1
+            self._recent.clear()
+            yield self.disk
+
+    def add(self, executor: Executor, handle: Handle) -> None:
+        """Send what a finished request has decoded on its way."""
+        if handle.tip is not None and handle.on_disk is not None:
+            self.waiting.append((handle.tip, handle.on_disk))
+            self.collect(executor)
+
+    def collect(self, executor: Executor) -> None:
+        """Copy the waiting paths that are in the engine, as far as the queue has room."""
+        for entry in list(self.waiting):
+            tip = exact_part(entry[0])
+            if tip is None or not tip.seqs:  # if it is in RAM, a flush will find it there
+                self.waiting.remove(entry)
+            elif self._room() > 0 and (self.copy(executor, tip, entry[1]) or not self._accepted):
+                self.waiting.remove(entry)  # while the disk refuses, a path gets one try
+
+    def copy_tip(self, executor: Executor, handle: Handle) -> None:
+        """Copy a branch now, while its window or recurrent state is at a point worth keeping."""
+        tip = handle.tip
+        if tip and handle.on_disk and exact_part(tip) is tip and self._room() > 0:
+            self.copy(executor, tip, handle.on_disk)
+
+    def copy(self, executor: Executor, tip: Span, stored: Stored) -> bool:
+        """Queue what the disk lacks of a resident path. Returns False if some had to wait."""
+        engine, branch = executor.engine, executor.state.branches[min(tip.seqs)]
+        tokens = tip.path_tokens()
+        on_disk = common_prefix(stored.tokens, tokens)
+        start = max(on_disk, self._copied(tip.namespace, tokens, stored.as_of))
+        room = self._room()
+        parcel = Parcel(tip.namespace, tokens, after=min(start, stored.after))
+        have = {piece.end for piece in stored.checkpoints if piece.end <= on_disk}
+        try:
+            while start < tip.end and (parcel.nbytes < room or not parcel.blobs):
+                end = min(page_start(start) + BLOCK_TOKENS, tip.end)
+                blob = engine.save_block(branch.seq, start, end, lambda size: True)
+                assert blob is not None
+                parcel.blobs[start, end], start = blob, end
+            for span in tip.ancestry():
+                is_missing = parcel.after <= span.end <= start and span.end not in have
+                if is_missing and (blob := _checkpoint(executor, span)) is not None:
+                    parcel.blobs[span.end, span.end] = blob
+        except StateError as error:
+            log.warning("%s; it is not saved to disk", error)
+            engine.reset_scratch()
+            return True
+        parcel.blobs = dict(sorted(parcel.blobs.items()))
+        parcel.tokens, parcel.tip = tokens[:start], tip if start == tip.end else None
+        self._drained.clear()
+        self._n_queued += 1
+        self._recent.append((self._n_queued, tip.namespace, parcel.tokens))
+        self._parcels.append(parcel)
+        self.wake()
+        return start == tip.end
+
+    def _work(self, collect: Callable[[], object]) -> None:
+        while not self._is_stopped:
+            self.write()
+            try:
+                collect()  # each copy rings the bell again
+            except ClosedError:
+                return
+            except LlamaPrefixError as error:
+                log.warning("state was not copied for the disk: %s", error)
+            with contextlib.suppress(queue.Empty):
+                while self.is_locked_out and not self._is_stopped and not self._bell.empty():
+                    self._bell.get()  # the pause below is what lets a flush or a fork have a turn
+                if not self._is_stopped:
+                    self._bell.get(timeout=_RETRY_SECONDS if self.is_locked_out else None)
+
+    def _write(self, parcel: Parcel) -> bool:
+        for is_last_try in (False, True):  # a damaged index is made anew after one failure
+            try:
+                self.is_locked_out = False
+                return self.disk.write(parcel)
+            except StoreError as error:
+                self.is_locked_out = isinstance(error, StoreBusy)
+                if is_last_try or self.is_locked_out:
+                    if self._accepted:
+                        log.warning("state is not being saved to disk: %s", error)
+                    break
+        return False
+
+    def _room(self) -> int:
+        return QUEUE_BYTES - sum(parcel.nbytes for parcel in list(self._parcels))
+
+    def _copied(self, namespace: str, tokens: Tokens, as_of: int) -> int:
+        """How much of `tokens` is in the parcels that a lookup made `as_of` could not yet see."""
+        unseen = (t for n, owner, t in list(self._recent) if n > as_of and owner == namespace)
+        return max((common_prefix(each, tokens) for each in unseen), default=0)
+
+
+def _checkpoint(executor: Executor, span: Span) -> Blob | None:
+    """The checkpoint at the end of `span`, from RAM or from a branch that ends there."""
+    if span.checkpoint is not None:
+        return span.checkpoint.blob
+    if executor.memory.needs_checkpoints:
+        for seq in span.seqs:
+            if executor.state.branches[seq].tip is span:
+                return executor.engine.save_checkpoint(seq, lambda size: True)
+    return None
+
+
+def exact_part(span: Span) -> Span | None:
+    """The end of what is still held of the path to `span`, and may be served to anyone."""
+    return next((s for s in span.ancestry() if not (s.removed or s.private or s.approximate)), None)

@@ -1,0 +1,291 @@
+"""Carrying out plans and decodes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec
+
+from llamaprefix.core.branch import Branch, Handle
+from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
+from llamaprefix.core.span import (
+    SAVED_BYTES,
+    SPAN_BYTES,
+    Blob,
+    Block,
+    Checkpoint,
+    Span,
+    block_bytes,
+)
+from llamaprefix.core.stored import DamagedPiece, Piece
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.batch import Run
+from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.errors import StateError
+from llamaprefix.store.ram import RamTier
+
+log = logging.getLogger("llamaprefix")
+P = ParamSpec("P")
+
+_SHORT_TAIL = 64
+
+
+Blobs = dict[Piece, Blob]  # state that has been read from disk
+
+
+@dataclass(slots=True)
+class Decoding:
+    """One sequence's part of a batch."""
+
+    branch: Branch
+    handle: Handle
+    start: int
+    tokens: Tokens
+    rows: int  # so many of the last tokens ask for logits
+
+
+class Executor:
+    """Applies each operation to the engine, and then records it in the `CacheState`.
+
+    It repairs nothing after an exception. While the two may disagree about a sequence, it names
+    that sequence in `unsure` or `decoding`, which is all that recovery.py needs. It belongs to the
+    manager, which lends it to other code only for the length of a `change`.
+    """
+
+    def __init__(self, engine: Engine, ram: RamTier) -> None:
+        self.engine = engine
+        self.ram = ram
+        self.state = ram.state
+        self.tree = ram.state.tree
+        self.memory = ram.state.pool.memory
+        self.unsure: set[int] = set()
+        self.decoding: list[Decoding] = []
+        self.locked: Span | None = None  # the end of the path that the running plan restores
+
+    def apply(self, plan: Plan, handle: Handle, blobs: Blobs) -> Branch:
+        """Returns the handle's branch, which then holds the first `plan.reused` tokens."""
+        if plan.match.spans:
+            parting = self.tree.boundary(plan.match.spans[-1], plan.match.length)
+            outgrown = min(plan.resume, handle.prompt_length - _SHORT_TAIL)
+            self.ram.note_access(parting, outgrown, handle.access)
+            if plan.held:
+                self.locked = self.tree.boundary(parting, plan.held)
+                self.tree.add_refs(self.locked, 1)
+        for swap_out in plan.swap_outs:
+            self.swap_out(swap_out.branch)
+        branch = self._start(plan.start, handle)
+        for step in plan.steps:
+            self._step(step, branch, handle, blobs)
+        self.unlock()
+        if self.memory.needs_checkpoints:
+            branch.lowest = self.engine.lowest(branch.seq)
+        branch.owner, branch.stepped, handle.branch = handle, self.state.steps, branch
+        self.unsure.clear()
+        return branch
+
+    def unlock(self) -> None:
+        if self.locked is not None:
+            locked, self.locked = self.locked, None
+            self.tree.add_refs(locked, -1)
+
+    def decode(self, parts: list[Decoding]) -> list[Logits]:
+        """Parts of one length, in one batch."""
+        self.decoding = parts
+        logits = self.engine.decode([Run(p.branch.seq, p.start, p.tokens, p.rows) for p in parts])
+        for part in parts:
+            self.state.decode(part.branch, part.handle, part.tokens)
+        self.decoding = []
+        if not self.state.token_bytes:
+            branch = parts[0].branch
+            self.state.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
+        return logits
+
+    def swap_out(self, branch: Branch) -> None:
+        self.save(branch, 0)
+        self.drop(branch)
+
+    def drop(self, branch: Branch) -> None:
+        self.unsure.add(branch.seq)
+        self.engine.remove(branch.seq)
+        self.state.close(branch)
+        self.unsure.remove(branch.seq)
+
+    def isolate(self, branch: Branch | None) -> Branch | None:
+        """Leave only `branch` in the engine, as sequence 0, which is where stock code looks."""
+        for other in list(self.state.branches.values()):
+            if other is not branch:
+                self.swap_out(other)
+        if branch is None or branch.seq == 0:
+            return branch
+        self.unsure.add(0)
+        self.engine.seq_cp(branch.seq, 0, 0, -1)
+        moved = self.state.fork(branch, 0, branch.length)
+        self.unsure.remove(0)
+        self.drop(branch)
+        return moved
+
+    def rewind(self, branch: Branch, length: int) -> bool:
+        """Forget the branch's tail, if it can go on from what is left."""
+        branch.lowest = self.engine.lowest(branch.seq)
+        if not (length and self.memory.resumes(branch, length)):
+            return False
+        self.unsure.add(branch.seq)
+        self.engine.truncate(branch.seq, length)
+        self.state.truncate(branch, length)
+        self.unsure.remove(branch.seq)
+        return True
+
+    def discard(self, top: Span) -> None:
+        """Remove `top` and all below it from every tier."""
+        for seq in top.seqs:
+            branch = self.state.branches[seq]
+            if not self.rewind(branch, top.start):
+                self.save_blocks(branch, 0, top.start)
+                self.drop(branch)
+        if not top.removed:
+            self.tree.remove(top)
+
+    def shorten(self, blob: Blob, start: int, end: int) -> Blob:
+        """The part [start, end) of a block. The engine must be empty."""
+        self.unsure.add(0)
+        try:
+            self.engine.restore_block(0, blob, end)
+            shorter = self.engine.save_block(0, start, end, lambda size: True)
+        finally:
+            self.engine.reset_scratch()
+            self.engine.remove(0)
+        self.unsure.remove(0)
+        assert shorter is not None
+        return shorter
+
+    def save(self, branch: Branch, keep: int) -> None:
+        """Save what would be lost if `branch` were cut back to `keep`."""
+        if self.save_blocks(branch, keep, branch.length):
+            self.checkpoint(branch)
+
+    def save_blocks(self, branch: Branch, start: int, stop: int, *, shared: bool = False) -> bool:
+        """Save the spans of [start, stop) that no other branch holds, or with `shared` all."""
+        if not self.ram.budget or self.state.table.shift_pending:
+            return False
+        for edge in (start, stop):
+            self.tree.boundary(branch.tip, edge)
+        return all(
+            self._save_span(branch, span)
+            for span in branch.tip.path()
+            if start <= span.start < stop and not span.block and (shared or len(span.seqs) == 1)
+        )
+
+    def checkpoint(self, branch: Branch) -> bool:
+        """Make the branch's tip a point to resume from. Returns whether it is one."""
+        tip = branch.tip
+        if not self.memory.needs_checkpoints:
+            return True
+        if tip.checkpoint is not None:
+            tip.checkpoint.spare = False
+        elif tip.end and self.ram.budget:
+            blob = self._try_to_save(
+                self.engine.save_checkpoint,
+                branch.seq,
+                lambda size: self.ram.make_room(size + SAVED_BYTES, tip),
+            )
+            self.tree.set_checkpoint(tip, None if blob is None else Checkpoint(blob))
+        return tip.checkpoint is not None
+
+    def reopen(self, branch: Branch) -> None:
+        """Let a stream that was just swapped back grow its last span, not add one per token."""
+        tip = branch.tip
+        if not (tip.children or tip.refs):
+            self.tree.set_checkpoint(tip, None)
+            if len(tip.tokens) < _SHORT_TAIL:
+                self.tree.drop_block(tip)
+
+    def _save_span(self, branch: Branch, span: Span) -> bool:
+        def room(size: int) -> bool:
+            return self.ram.make_room(block_bytes(size, len(span.tokens)) + SPAN_BYTES, span)
+
+        blob = self._try_to_save(self.engine.save_block, branch.seq, span.start, span.end, room)
+        if blob is not None:
+            self.tree.set_block(span, Block(span.start, span.end, blob))
+        return blob is not None
+
+    def _try_to_save(
+        self, save: Callable[P, Blob | None], *args: P.args, **kwargs: P.kwargs
+    ) -> Blob | None:
+        """State that can't be saved is a later miss, not this request's failure."""
+        try:
+            return save(*args, **kwargs)
+        except StateError as error:
+            log.warning("%s; it will be decoded again", error)
+            self.engine.reset_scratch()
+            return None
+
+    def _start(self, start: Take | Fork | Open, handle: Handle) -> Branch:
+        match start:
+            case Open(seq):
+                self.unsure.add(seq)
+                return self.state.open(seq, handle.namespace)
+            case Fork(source, seq, length):
+                self.unsure.add(seq)
+                self.engine.seq_cp(source.seq, seq, 0, length)
+                if self.memory.window_cells([length]):
+                    self.engine.own_window(seq)
+                return self.state.fork(source, seq, length)
+            case Take(branch, length):
+                self.save(branch, length)
+                self.unsure.add(branch.seq)
+                if length < branch.length:
+                    self.engine.truncate(branch.seq, length)
+                    self.state.truncate(branch, length)
+                return branch
+
+    def _step(self, step: Step, branch: Branch, handle: Handle, blobs: Blobs) -> None:
+        match step:
+            case Repack():
+                self.engine.load_sequence(branch.seq, self.engine.save_sequence(branch.seq))
+                self.state.table.repack(branch.seq)
+            case Restore(block, stop):
+                self._restore(branch, block, stop)
+            case Load(span):
+                checkpoint = span.checkpoint
+                assert checkpoint is not None
+                self.tree.set_checkpoint(span, None)  # one that fails is not tried again
+                self.engine.load_checkpoint(branch.seq, checkpoint.blob)
+                self.tree.set_checkpoint(span, checkpoint)
+            case Fetch(piece):
+                self._fetch(step, branch, handle, blobs[piece])
+            case Shift(start, gap):
+                self.unlock()
+                if not branch.tip.approximate:
+                    self.save_blocks(branch, start, branch.length)
+                if (cut := self.tree.boundary(branch.tip, start + 1)).approximate:
+                    self.ram.mark_dead(cut)
+                shared = self.state.table.is_shared(branch.seq, start + gap)
+                self.engine.shift(branch.seq, start, gap, shared=shared)
+                self.state.shift(branch, handle, start, gap)
+
+    def _fetch(self, fetch: Fetch, branch: Branch, handle: Handle, blob: Blob) -> None:
+        try:
+            if len(fetch.tokens):
+                self.engine.restore_block(branch.seq, blob, branch.length + len(fetch.tokens))
+            else:
+                self.engine.load_checkpoint(branch.seq, blob)
+        except StateError as error:
+            raise DamagedPiece(str(error), fetch.piece) from error
+        if len(fetch.tokens):
+            self.state.append(branch, handle, fetch.tokens)
+        else:
+            self.checkpoint(branch)
+
+    def _restore(self, branch: Branch, block: Block, stop: int) -> None:
+        path = self.locked
+        if path is None or path.removed:
+            raise StateError("part of the prefix found no room in RAM on its way out")
+        try:
+            self.engine.restore_block(branch.seq, block.blob, stop)
+        except StateError:
+            for span in path.path():
+                if span.block is block:
+                    self.tree.drop_block(span)
+            raise
+        self.state.restore(branch, path, stop)

@@ -1,0 +1,348 @@
+"""The KV cache manager: the one object that changes the cache."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Concatenate, ParamSpec, TypeVar
+
+from llamaprefix.cache import recovery
+from llamaprefix.cache.audit import audit_records
+from llamaprefix.cache.disk_writer import DiskWriter
+from llamaprefix.cache.executor import Blobs, Decoding, Executor
+from llamaprefix.cache.lock import CacheLock
+from llamaprefix.cache.pins import PinnedPrefix, Pins
+from llamaprefix.cache.reporting import Findings, Prompt, Reporter
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.plan import Demand, Plan
+from llamaprefix.core.planner import LEAST_SHARED, Planner, checkpoints_for
+from llamaprefix.core.policy import Policy
+from llamaprefix.core.shifting import RecentChats
+from llamaprefix.core.span import Blob, Span
+from llamaprefix.core.state import CacheState, Pool
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
+from llamaprefix.insight.causes import Reader
+from llamaprefix.store.disk import DiskTier
+from llamaprefix.store.ram import RamTier
+
+log = logging.getLogger("llamaprefix")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class ExternalState:
+    """State that is not a list of tokens: an image's, an embedding's, or a loaded `LlamaState`.
+
+    It never enters the tree. It is in sequence 0 of an otherwise empty engine, or in `saved`.
+    """
+
+    saved: Blob | None = None
+
+
+def _changes(
+    method: Callable[Concatenate[KVCacheManager, P], T],
+) -> Callable[Concatenate[KVCacheManager, P], T]:
+    """Mark a method that changes the cache. If it is cut short, the next `call` recovers."""
+
+    @functools.wraps(method)
+    def marked(manager: KVCacheManager, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        manager._was_cut_short = True
+        try:
+            result = method(manager, *args, **kwargs)
+        except EngineError:
+            manager._engine_failed = True
+            raise
+        manager.executor.ram.enforce_budget()
+        manager._was_cut_short = False
+        return result
+
+    return marked
+
+
+class KVCacheManager:
+    """Knows which token is in every KV cell, and puts a request's longest cached prefix in place.
+
+    It owns the radix tree, the cell table, the RAM tier, the pins and the queue to the disk. A
+    request holds a `Handle`, and goes through `plan`, `acquire`, any number of `decode`s, and
+    `release`. Between two calls a handle's branch may be swapped out; planning again restores it.
+
+    Its methods are not thread-safe, and must run inside `call`, which takes the lock and first
+    recovers from any change that was cut short. The exceptions say so.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        pool: Pool,
+        reader: Reader,
+        *,
+        n_ctx: int,
+        ram_bytes: int,
+        disk: DiskTier | None = None,
+        shift: bool = False,
+    ) -> None:
+        self.engine = engine
+        self.memory = pool.memory
+        self.n_ctx = n_ctx
+        self.lock = CacheLock()
+        self.executor = Executor(engine, RamTier(pool, ram_bytes, Policy()))
+        self.pins = Pins()
+        self.reporter = Reporter(self, reader)
+        self.writer = DiskWriter(disk) if disk else None
+        self.recent_chats = RecentChats() if shift else None
+        self.external: weakref.ref[ExternalState] | None = None  # set while that has the engine
+        self.is_closed = False
+        self._released: deque[Handle | PinnedPrefix] = deque()
+        self._was_cut_short = False
+        self._engine_failed = False
+
+    @property
+    def state(self) -> CacheState:
+        return self.executor.state
+
+    def call(self, operation: Callable[[], T]) -> T:
+        """Run `operation` on a sound cache, alone. Any thread may call this."""
+
+        def once_sound() -> T:
+            if self.is_closed:
+                raise ClosedError
+            if self._was_cut_short:
+                self._recover()
+            while self._released:
+                self._retire(self._released.popleft())
+            return operation()
+
+        return self.lock.run(once_sound)
+
+    def read(self, look: Callable[[], T]) -> T:
+        """As `call`, for what changes nothing, and so may be done by a signal handler too."""
+        return look() if self.lock.interrupts_an_operation() else self.call(look)
+
+    def change(self, work: Callable[[Executor], T], *, trusts_engine: bool = True) -> T:
+        """As `call`, for a change that is not a step of a request.
+
+        Without `trusts_engine`, the work itself deals with what other code did to the context.
+        """
+        return self.call(lambda: self._change(work, trusts_engine))
+
+    def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
+        """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
+        self._notice_tampering()
+        if may_shift and self.recent_chats is not None:
+            exact = self.state.tree.match(handle.namespace, demand.tokens).length
+            lineage = self.recent_chats.lineage(
+                handle.namespace, demand.tokens, demand.limit, exact
+            )
+            demand = replace(demand, keys=lineage.keys, is_cut=lineage.cutout is not None)
+            if self.state.pool.can_shift and handle.store:
+                demand = replace(demand, cutout=lineage.cutout)
+        ram = self.executor.ram
+        return Planner(self.state, ram.policy, ram.budget).plan(handle, demand)
+
+    @_changes
+    def acquire(
+        self, handle: Handle, plan: Plan, blobs: Blobs, prompt: Prompt | None, n_computed: int
+    ) -> Findings | None:
+        """Carry out `plan`: swap others out, `seq_cp` a shared prefix, and restore the rest.
+
+        `blobs` holds what the plan reads from disk. Pass `prompt` once, when a request begins:
+        it then counts for the eviction policy and the statistics, and gets its report. Later,
+        `n_computed` says how far the request had got.
+        """
+        self.reclaim_engine()
+        findings = self.reporter.note_arrival(handle, plan, prompt) if prompt else None
+        started = time.perf_counter()
+        was_swapped_out = handle.resident() is None
+        handle.keys = plan.demand.keys
+        branch = self.executor.apply(plan, handle, blobs)
+        if not handle.store and not branch.tip.private:
+            self._discard_private(handle)
+        handle.tip = branch.tip
+        if was_swapped_out:
+            handle.lost_work |= branch.length < min(n_computed, plan.demand.limit)
+            if branch.length == n_computed > handle.prompt_length:
+                self.executor.reopen(branch)
+        if findings is None or prompt is None:
+            return None
+        return self.reporter.note_restored(findings, prompt, time.perf_counter() - started)
+
+    @_changes
+    def plan_checkpoints(self, handle: Handle, length: int, parting: int, stable: int) -> None:
+        """Choose where `decode` will save the window or recurrent state of a long prefill."""
+        branch = handle.resident()
+        assert branch is not None
+        if handle.store and (self.executor.ram.budget or self.writer):
+            handle.checkpoints = checkpoints_for(branch.length, length, parting, stable, self.n_ctx)
+            if branch.length == parting >= LEAST_SHARED:
+                self.executor.checkpoint(branch)
+
+    def can_continue(self, handle: Handle, length: int, cells: int) -> bool:
+        """Whether the handle's branch is in place at `length`, with room for `cells` more."""
+        branch = handle.resident()
+        return (
+            branch is not None
+            and length == branch.tip.end == self.engine.end(branch.seq)
+            and self.state.has_room(branch, cells)
+        )
+
+    @_changes
+    def decode(self, parts: list[Decoding]) -> list[Logits]:
+        """Decode one batch, and enter it in the tree. The logits last until the next decode."""
+        logits = self.executor.decode(parts)
+        for part in parts:
+            if part.handle.checkpoints:
+                self._keep_checkpoint(part)
+        return logits
+
+    @_changes
+    def rewind(self, handle: Handle, length: int) -> None:
+        """`seq_rm` the tokens past `length`, which are not worth saving, if the model can."""
+        branch = handle.resident()
+        if branch and length < branch.length == self.engine.end(branch.seq):
+            self.executor.rewind(branch, length)
+            handle.tip = branch.tip
+
+    @_changes
+    def swap_out(self, handle: Handle) -> None:
+        """Move the handle's branch from the engine to RAM."""
+        self._notice_tampering()
+        if (branch := handle.resident()) is not None:
+            self.executor.swap_out(branch)
+
+    def release(self, handle: Handle) -> None:
+        """End a request. It takes no lock and does the work later, so a finalizer may call it."""
+        if not handle.finished:
+            handle.finished = True
+            if self.recent_chats or self.writer or not handle.store:
+                self._released.append(handle)
+            if self.writer is not None:
+                self.writer.wake()
+
+    def unpin(self, prefix: PinnedPrefix) -> None:
+        """Take one pin off `prefix`. Like `release`, it may be called from anywhere."""
+        self._released.append(prefix)
+
+    def estimate_reuse(self, namespace: str, tokens: Tokens, limit: int) -> int:
+        """About how much memory could serve. It takes no lock, so the answer is only a hint."""
+        state = self.state
+        match = state.tree.match(namespace, tokens)
+        length = min(match.length, limit)
+        if not self.memory.needs_checkpoints:
+            return length
+        tips = {branch.tip for branch in list(state.branches.values())}
+        resumable = (s.end for s in reversed(match.spans) if s.checkpoint or s in tips)
+        return next((end for end in resumable if end <= length), 0)
+
+    def start_writer(self) -> None:
+        """Start the disk writer's thread, if it is needed and not running. Any thread may."""
+        if (writer := self.writer) is not None:
+            writer.start(self._collect_for_disk)
+
+    def reclaim_engine(self) -> None:
+        """Set aside any external state that has the engine. Only within a change."""
+        if self.external is not None:
+            external = self.external()
+            if external is not None and external.saved is None and self.engine.end(0):
+                external.saved = self.engine.save_sequence(0)
+            self.engine.clear()
+            self.external = None
+
+    def start_afresh(self) -> None:
+        """Empty the engine and RAM. Only within a change."""
+        old = self.executor
+        for branch in old.state.branches.values():
+            branch.owner = None
+        if self.external is None:
+            self.engine.clear()
+        ram = RamTier(old.state.pool, old.ram.budget, old.ram.policy)
+        ram.evictions = old.ram.evictions
+        self.pins.lapse()
+        if self.writer is not None:
+            self.writer.waiting.clear()
+        self.recent_chats = self.recent_chats and RecentChats()
+        self.executor = Executor(self.engine, ram)
+        old.tree.free()
+
+    def is_current(self, span: Span | None) -> bool:
+        """Whether `span` is of this tree, and not of one from before `start_afresh`."""
+        path = span.path() if span else []
+        return bool(path) and path[0].parent is self.state.tree.roots.get(path[0].namespace)
+
+    def close(self) -> None:
+        """Refuse every later `call`. Any thread may call this; it waits for the running one."""
+
+        def free() -> None:
+            self.is_closed = True
+            self.state.tree.free()
+
+        self.lock.run(free)
+
+    @_changes
+    def _change(self, work: Callable[[Executor], T], trusts_engine: bool) -> T:
+        if trusts_engine:
+            self._notice_tampering()
+        return work(self.executor)
+
+    def _notice_tampering(self) -> None:
+        """Every entry that trusts or cuts a branch starts here, or it could hide the evidence."""
+        if self.external is None and recovery.was_tampered_with(self.executor):
+            log.warning("other code has used the context; what the engine held is dropped")
+            was_cut_short, self._was_cut_short = self._was_cut_short, True
+            recovery.abandon_engine(self.executor)
+            self._was_cut_short = was_cut_short
+
+    def _collect_for_disk(self) -> None:
+        """Entering is enough to copy what has just finished. What found the queue full waits."""
+        writer = self.writer
+        assert writer is not None
+        if self.call(lambda: len(writer.waiting)):
+            self.change(writer.collect)
+
+    def _keep_checkpoint(self, part: Decoding) -> None:
+        branch, handle = part.branch, part.handle
+        if (is_spare := handle.checkpoints.pop(branch.length, None)) is None:
+            return
+        if not self.executor.checkpoint(branch) and self.writer is not None:
+            self.writer.copy_tip(self.executor, handle)
+        if is_spare:
+            self.executor.ram.mark_spare(branch.tip)
+
+    @_changes
+    def _retire(self, released: Handle | PinnedPrefix) -> None:
+        if isinstance(released, PinnedPrefix):
+            self.pins.count_down(self.executor, released)
+        elif released.finished:  # else low-level calls have gone on with it
+            self._notice_tampering()
+            if not released.store:
+                self._discard_private(released)
+            elif self.is_current(released.tip):
+                if self.recent_chats is not None:
+                    self.recent_chats.remember(released)
+                if self.writer is not None:
+                    self.writer.add(self.executor, released)
+
+    def _discard_private(self, handle: Handle) -> None:
+        """Remove what a request with `store=False` has decoded."""
+        path = handle.tip.path() if handle.tip else []
+        top = next((span for span in path if span.private and not span.removed), None)
+        if top is not None and self.is_current(top):
+            self.executor.discard(top)
+
+    def _recover(self) -> None:
+        self.executor.unlock()
+        try:
+            audit_records(self.state, self.pins.tips())
+        except ConsistencyError as error:  # an interrupt arrived in the middle of bookkeeping
+            log.warning("emptying the cache: %s", error)
+            self.start_afresh()
+        recovery.repair(self.executor, engine_failed=self._engine_failed)
+        self.executor.ram.enforce_budget()
+        self._was_cut_short = self._engine_failed = False

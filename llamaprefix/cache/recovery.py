@@ -1,0 +1,71 @@
+"""Getting back to what is certain, after an exception or after other code used the context."""
+
+from __future__ import annotations
+
+from llamaprefix.cache.executor import Decoding, Executor
+from llamaprefix.core.branch import Branch
+
+
+def repair(executor: Executor, *, engine_failed: bool) -> None:
+    """Settle the sequences that an interrupted operation was touching. Safe to repeat."""
+    state, engine = executor.state, executor.engine
+    engine.reset_scratch()
+    for part in executor.decoding:
+        _settle_decode(executor, part, engine_failed)
+    executor.decoding = []
+    if state.table.shift_pending:  # the keys are not rotated yet, so they can't be saved
+        executor.unsure |= {seq for seq, branch in state.branches.items() if branch.tip.approximate}
+    for seq in executor.unsure:
+        engine.remove(seq)
+        if seq in state.branches:
+            state.close(state.branches[seq])
+    executor.unsure.clear()
+    state.table.shift_pending = False
+
+
+def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) -> None:
+    state, branch = executor.state, decoding.branch
+    if engine_failed and not executor.memory.rewinds:
+        # An aborted decode spoils every recurrent state. The attention cells are still good.
+        for other in list(state.branches.values()):
+            _abandon(executor, other)
+    elif state.branches.get(branch.seq) is branch:
+        end = executor.engine.end(branch.seq)
+        if end == branch.length and not engine_failed:
+            return
+        finished = branch.length == decoding.start and end == branch.length + len(decoding.tokens)
+        if finished and not engine_failed:
+            state.decode(branch, decoding.handle, decoding.tokens)
+        elif executor.memory.needs_checkpoints:
+            _abandon(executor, branch)
+        else:
+            executor.engine.truncate(branch.seq, branch.length)
+
+
+def _abandon(executor: Executor, branch: Branch) -> None:
+    """Keep the way to the branch's checkpoints, but not its window or recurrent state."""
+    executor.save_blocks(branch, 0, branch.length)
+    executor.drop(branch)
+
+
+def was_tampered_with(executor: Executor) -> bool:
+    """Whether positions show that other code has used the context. Also notes recycled windows."""
+    state, engine = executor.state, executor.engine
+    for seq in range(state.pool.branches):
+        if engine.end(seq) != state.table.length(seq):
+            return True
+    for branch in state.branches.values():
+        branch.lowest = engine.lowest(branch.seq)
+    loses_no_cell = not executor.memory.needs_checkpoints
+    return loses_no_cell and any(branch.lowest > 0 for branch in state.branches.values())
+
+
+def abandon_engine(executor: Executor, spare: int | None = None) -> None:
+    """Trust nothing in the engine, and empty every sequence but `spare`. RAM is kept."""
+    for branch in list(executor.state.branches.values()):
+        executor.state.close(branch)
+    if spare is None:
+        executor.engine.clear()
+    else:
+        for seq in set(range(executor.state.pool.branches)) - {spare}:
+            executor.engine.remove(seq)

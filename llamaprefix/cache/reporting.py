@@ -1,0 +1,159 @@
+"""Putting a plan into words and numbers for the user."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections import Counter, deque
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+from cachetools import LRUCache
+
+from llamaprefix.cache.evidence import OtherPaths
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.plan import Plan
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.core.turns import Access
+from llamaprefix.insight.causes import Evidence, Reader, diagnose
+from llamaprefix.insight.places import Chat
+from llamaprefix.report import Reason, Report
+
+if TYPE_CHECKING:
+    from llamaprefix.cache.manager import KVCacheManager
+
+_TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
+_DATED_REQUESTS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """What the cache is told about the start of a request, beside its tokens."""
+
+    reuse: bool = True
+    is_warm_up: bool = False  # it doesn't count in the statistics, and is never shifted
+    stable: int = 0  # where the next turn of its chat will part from it, if that is known
+
+
+@dataclass(frozen=True)
+class Findings:
+    """A prompt's report, and what diagnosing it would take."""
+
+    report: Report
+    evidence: Evidence
+
+    def for_user(self, chat: Chat, **seconds: float) -> Report:
+        report = replace(self.report, dropped_messages=chat.dropped, **seconds)  # type: ignore[arg-type]
+        return report._diagnosed_by(partial(diagnose, self.report, self.evidence, chat))
+
+
+class Reporter:
+    """Writes each prompt's report and keeps the totals. Only the manager's operations call it."""
+
+    def __init__(self, manager: KVCacheManager, reader: Reader) -> None:
+        self.reader = reader
+        self.totals: Counter[str] = Counter()
+        self.forgettings = 0
+        self._manager: KVCacheManager = weakref.proxy(manager)
+        self._forgot_at: LRUCache[str | None, int] = LRUCache(1024)  # by namespace; None is all
+        self._lost_at = self._removals = 0
+        self._arrivals: deque[float] = deque(maxlen=_DATED_REQUESTS)
+
+    def preview(self, namespace: str, plan: Plan, prompt: Prompt) -> Findings:
+        """What a request would be told. The eviction policy learns nothing from it."""
+        access = self._manager.executor.ram.policy.peek(namespace, plan.demand.tokens)
+        return self._findings(namespace, plan, prompt, access)
+
+    def note_arrival(self, handle: Handle, plan: Plan, prompt: Prompt) -> Findings:
+        """Call it before the plan is applied, which may evict what the prompt parted from."""
+        tokens, policy = plan.demand.tokens, self._manager.executor.ram.policy
+        handle.access = policy.access(handle.namespace, tokens, handle.store)
+        handle.prompt_length = len(tokens)
+        self._arrivals.append(time.monotonic())
+        return self._findings(handle.namespace, plan, prompt, handle.access)
+
+    def note_restored(self, findings: Findings, prompt: Prompt, seconds: float) -> Findings:
+        report = replace(findings.report, restore_seconds=seconds)
+        if not prompt.is_warm_up:
+            self.totals["hits" if report.cached_tokens else "misses"] += 1
+            self.totals["cached_tokens"] += report.cached_tokens
+            self.totals["decoded_tokens"] += report.decoded_tokens
+        return Findings(report, findings.evidence)
+
+    def note_forgetting(self, namespace: str | None) -> None:
+        """What is missing after this was not evicted, and must not be quoted."""
+        self._forgot_at[namespace] = self._manager.executor.ram.policy.now
+        self.forgettings += 1
+
+    def seconds_since(self, request: int) -> float | None:
+        """None if the request with that number is too far back."""
+        later = self._manager.executor.ram.policy.now - request
+        is_dated = later < len(self._arrivals)
+        return time.monotonic() - self._arrivals[-1 - later] if is_dated else None
+
+    def _findings(self, namespace: str, plan: Plan, prompt: Prompt, access: Access) -> Findings:
+        manager, stored = self._manager, plan.demand.stored
+        others = OtherPaths(manager, namespace)
+        if not plan.shift and stored.length > plan.match.length:
+            others.latest = [np.array(stored.beyond, np.int32)]
+        elif not plan.shift:
+            others.note(plan.match, manager.state.tree.roots.get(namespace))
+        has_ram = manager.executor.ram.budget > 0
+        budget = "disk" if manager.writer else "ram" if has_ram else "pool_tokens"
+        once_held = self._once_held(namespace, access)
+        evidence = Evidence(plan.demand.tokens.copy(), others, once_held, budget, self.reader)
+        return Findings(_report(plan, prompt, others.latest, self.reader), evidence)
+
+    def _once_held(self, namespace: str, access: Access) -> int:
+        """How much of the prompt an earlier request had left, if evictions have come since."""
+        executor = self._manager.executor
+        if executor.tree.removals != self._removals:
+            self._removals, self._lost_at = executor.tree.removals, executor.ram.policy.now
+        forgot_at = max(self._forgot_at.get(each, 0) for each in (namespace, None))
+        return access.seen if forgot_at < access.seen_at <= self._lost_at else 0
+
+
+def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reader) -> Report:
+    demand, shift = plan.demand, plan.shift
+    length = len(demand.tokens)
+    matched = plan.reused if shift else max(plan.match.length, demand.stored.length)
+    unmoved = shift.start if shift else plan.resume
+    held = min(plan.held, unmoved)
+    parted_from = parted_from[:_TOKENS_AFTER] if 0 < matched < length else []
+    other_way = np.concatenate([NO_TOKENS, *parted_from])[:_TOKENS_AFTER]
+
+    if not prompt.reuse:
+        reason = Reason.REUSE_OFF
+    elif demand.is_cut and shift is None:
+        reason = Reason.CANNOT_SHIFT
+    elif plan.reused < min(matched, demand.limit):
+        reason = Reason.NO_CHECKPOINT
+    elif demand.limit < min(matched, length - 1):
+        reason = Reason.LOGITS_NEEDED
+    elif matched == length:
+        reason = Reason.HIT
+    elif matched == 0:
+        reason = Reason.NEW
+    else:
+        reason = Reason.DIVERGED if len(other_way) else Reason.EXTENDED
+
+    prompt_text = cached_text = ""
+    if len(other_way):
+        shared = reader.text(demand.tokens[max(0, matched - _TOKENS_BEFORE) : matched])
+        prompt_text = shared + reader.text(demand.tokens[matched : matched + _TOKENS_AFTER])
+        cached_text = shared + reader.text(other_way)
+    return Report(
+        prompt_tokens=length,
+        matched_tokens=matched,
+        reason=reason,
+        engine_tokens=min(plan.resident, held),
+        ram_tokens=max(0, held - plan.resident),
+        disk_tokens=unmoved - held,
+        shift_tokens=plan.reused - unmoved,
+        approximate=shift is not None
+        or any(span.approximate and span.start < held for span in plan.match.spans),
+        prompt_text=prompt_text,
+        cached_text=cached_text,
+    )

@@ -1,0 +1,209 @@
+"""Turning text, ids or chat messages into the tokens that a request would evaluate."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from typing import Any, Protocol, TypeVar
+
+import jinja2
+from llama_cpp.llama import Llama as StockLlama
+from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
+
+from llamaprefix.chat.trimming import Messages, messages_to_drop
+from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.engine.validation import as_tokens
+from llamaprefix.errors import ConfigError, ContextOverflow, PromptError
+
+T = TypeVar("T")
+PromptLike = str | Sequence[int] | Tokens | Messages
+Tools = Sequence[Mapping[str, Any]] | None
+Arguments = Mapping[str, Any]  # those of `create_chat_completion` that shape the prompt
+
+REFUSALS = (ValueError, TypeError, LookupError, RecursionError, jinja2.TemplateError)
+
+_USER, _OTHER_USER = {"role": "user", "content": "a"}, {"role": "user", "content": "7"}
+_REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "7"}
+_CONTINUATIONS = ([_USER], [_OTHER_USER], [_REPLY, _USER], [_OTHER_REPLY, _USER])
+_NEXT_TURNS = ([_USER], [_REPLY, _USER])
+_INFILL = [0]  # upstream's stand-in for each of the three markers round a suffix
+
+
+class Rendered(BaseException):
+    """Carries a chat handler's prompt out of it. No handler catches a BaseException."""
+
+    def __init__(self, prompt: str | list[int]) -> None:
+        self.prompt = prompt
+
+
+class NeedsContext(BaseException):
+    """A chat handler that was only to be rendered went for the context."""
+
+
+class Run(Protocol):
+    def __call__(self, work: Callable[[], T], /) -> T: ...
+
+
+class Renderer:
+    """Finds a chat's prompt by running the model's own chat handler as far as its completion.
+
+    Within `run`, the `_create_completion` of `llm` must raise `Rendered`. It keeps no state, so any
+    thread may call it, but never the engine loop's: templates are slow.
+    """
+
+    def __init__(
+        self, llm: StockLlama, n_ctx: int, *, trims: bool = False, run: Run = operator.call
+    ) -> None:
+        self._llm = llm
+        self._n_ctx = n_ctx
+        self._trims = trims
+        self._run = run
+
+    def request(
+        self, prompt: PromptLike, tools: Tools, max_tokens: int | None = None
+    ) -> tuple[Tokens, tuple[int, ...]]:
+        """What a request would evaluate, and the messages that it would drop to fit."""
+        dropped: tuple[int, ...] = ()
+        if (messages := _as_messages(prompt)) is not None:
+            messages, dropped = self.fit(messages, {"tools": tools}, max_tokens)
+            tokens = self.render(messages, {"tools": tools})
+        else:
+            tokens = self._tokens(prompt)
+        if len(tokens) >= self._n_ctx:
+            raise ContextOverflow(len(tokens), self._n_ctx)
+        return tokens, dropped
+
+    def prefix(self, prompt: PromptLike, tools: Tools) -> Tokens:
+        """What every request that goes on from `prompt` starts with."""
+        if (messages := _as_messages(prompt)) is None:
+            return self._tokens(prompt)
+        return self._shared_start(messages, {"tools": tools}, _CONTINUATIONS, [])
+
+    def unstable_length(self, messages: Messages, arguments: Arguments) -> int | None:
+        """How much of the end of this chat's prompt a next turn may change, or None if unknown.
+
+        Only the last two questions are rendered for it, so a long chat costs no more.
+        """
+        handler = self._llm.chat_handler
+        if handler is not None and not _only_formats(handler):
+            return None  # the user's own handler may have side effects, so it runs only once
+        try:
+            asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
+            if len(asked) > 2:
+                messages = [*messages[: asked[0]], *messages[asked[-2] :]]
+            prompt = self.render(messages, arguments)
+            return len(prompt) - len(self._shared_start(messages, arguments, _NEXT_TURNS, [prompt]))
+        except Exception:  # only a checkpoint is lost; the request's own errors come later
+            return None
+
+    def fit(
+        self, messages: Messages, arguments: Arguments, max_tokens: int | None
+    ) -> tuple[Messages, tuple[int, ...]]:
+        """The messages that `overflow` keeps, and the indices of those that it drops."""
+        if not self._trims:
+            return messages, ()
+
+        def without(dropped: tuple[int, ...]) -> Messages:
+            skip = set(dropped)
+            return [message for index, message in enumerate(messages) if index not in skip]
+
+        try:
+            dropped = messages_to_drop(
+                messages,
+                self._n_ctx,
+                max_tokens,
+                prompt_size=lambda dropped: len(self.render(without(dropped), arguments)),
+                text_size=lambda text: len(self._llm.tokenize(text.encode(), add_bos=False)),
+            )
+        except PromptError:  # the handler has no prompt to measure
+            return messages, ()
+        return without(dropped), dropped
+
+    def render(self, messages: Messages, arguments: Arguments) -> Tokens:
+        llm, given = self._llm, {"messages": list(messages), **arguments}
+        is_sandboxed = llm.chat_handler is None and llm.chat_format in llm._chat_handlers
+        if not is_sandboxed:  # as a Jinja template is; other handlers may edit their arguments
+            given = copy.deepcopy(given)
+        try:
+            with contextlib.suppress(NeedsContext):
+                self._run(partial(StockLlama.create_chat_completion, llm, **given))
+        except Rendered as rendered:
+            return self._tokens(rendered.prompt)
+        raise PromptError("this chat handler evaluates its own prompt, so the cache never sees one")
+
+    def _tokens(self, prompt: object) -> Tokens:
+        if isinstance(prompt, str):
+            prompt = self._run(partial(completion_tokens, self._llm, prompt))
+        return as_tokens(prompt, self._llm._n_vocab)
+
+    def _shared_start(
+        self,
+        messages: Messages,
+        arguments: Arguments,
+        continuations: Sequence[Messages],
+        prompts: list[Tokens],
+    ) -> Tokens:
+        """Of `prompts`, and of the chat with each continuation that the template accepts."""
+        refusals = []
+        for continuation in continuations:
+            try:
+                prompts.append(self.render([*messages, *continuation], arguments))
+            except REFUSALS as refusal:  # many templates insist that roles alternate
+                refusals.append(refusal)
+        if len(prompts) < 2:
+            raise refusals[0]
+        return reduce(lambda a, b: a[: common_prefix(a, b)], prompts)
+
+
+def completion_tokens(
+    llm: StockLlama, prompt: str | list[int], suffix: str | None = None
+) -> list[int]:
+    """The prompt, with the special tokens that stock's `create_completion` puts round it."""
+    if not isinstance(prompt, str):
+        ids = list(prompt)
+        if suffix is None:
+            return ids
+    else:
+        ids = llm.tokenize(prompt.encode(), add_bos=False, special=suffix is None) if prompt else []
+    if suffix is not None:
+        before, after = _INFILL + ids, _INFILL + _suffix_tokens(llm, suffix)
+        ids = (after + before if llm.spm_infill else before + after) + _INFILL
+    model = llm._model
+    first, separator = model.token_cls(), model.token_sep()
+    first = llm.token_bos() if first == -1 else first
+    if model.add_bos_token() and first != -1:
+        ids = [first, *ids]
+    if model.add_eos_token() or separator != -1:
+        ids = [*ids, separator if separator != -1 else llm.token_eos()]
+    return ids
+
+
+def require_plain_format(name: str | None) -> None:
+    """It must be one of upstream's handlers that do no more than fill in a template."""
+    handlers = LlamaChatCompletionHandlerRegistry._chat_handlers
+    known = sorted(each for each, handler in handlers.items() if _only_formats(handler))
+    if name not in (None, *known):
+        raise ConfigError(f"--chat-format must be one of {', '.join(known)}")
+
+
+def _suffix_tokens(llm: StockLlama, suffix: str) -> list[int]:
+    """Stock gets rid of a leading space by tokenizing the suffix behind a symbol."""
+    if suffix and llm.metadata.get("tokenizer.ggml.add_space_prefix", "true") == "true":
+        return llm.tokenize(f"☺{suffix}".encode(), add_bos=False)[2:]
+    return llm.tokenize(suffix.encode(), add_bos=False) if suffix else []
+
+
+def _only_formats(handler: object) -> bool:
+    return getattr(handler, "__qualname__", "").startswith("chat_formatter_to_")
+
+
+def _as_messages(prompt: Any) -> Messages | None:
+    if not (isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)):
+        return None
+    for index, message in enumerate(prompt):
+        if not (isinstance(message, Mapping) and "role" in message):
+            raise PromptError(f"message {index} must be a dict with a 'role'")
+    return prompt

@@ -1,0 +1,154 @@
+"""All that the cache knows, without the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from llamaprefix.core.branch import Branch, Handle
+from llamaprefix.core.cells import CellTable
+from llamaprefix.core.memory import Memory
+from llamaprefix.core.span import Span
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.tree import Tree
+from llamaprefix.core.turns import Access
+
+_ACTIVE_STEPS = 64  # an open stream that has sat out this many decodes counts as idle
+
+
+@dataclass(frozen=True)
+class Pool:
+    """What the planner must know of the engine."""
+
+    memory: Memory
+    cells: int
+    branches: int
+    idle_cells_cost: bool  # attention spans every used cell, whoever holds it
+    can_shift: bool
+    crowd: int = 0  # where it does: how many cells of others a batch can attend over, and still pay
+
+
+class CacheState:
+    """The cell table, the tree and the branches, which are changed only together.
+
+    The planner reads it. Only the executor changes it, and each method records something that the
+    engine has already done.
+    """
+
+    def __init__(self, pool: Pool, on_idle: Callable[[Span], None] = lambda span: None) -> None:
+        self.pool = pool
+        self.tree = Tree(on_idle)
+        self.table = CellTable(pool.cells * (1 if pool.memory.has_cells else pool.branches))
+        self.branches: dict[int, Branch] = {}
+        self.steps = 0
+        self.token_bytes = 0.0  # the size of a token's attention state, once it has been seen
+
+    def is_active(self, branch: Branch) -> bool:
+        """Whether a running request stepped on `branch` a moment ago."""
+        running = branch.owner is not None and not branch.owner.finished
+        return running and self.steps - branch.stepped < _ACTIVE_STEPS
+
+    def has_room(self, branch: Branch, count: int) -> bool:
+        """Whether `branch` can grow by `count` tokens with every other branch in place."""
+        if len(self.branches) == 1:
+            return self.table.used + count <= self.table.capacity
+        others = (other.length for other in self.branches.values() if other is not branch)
+        windows = self.pool.memory.window_cells(others)
+        return max(self.table.used, windows + branch.length) + count <= self.table.capacity
+
+    def is_overcrowded(self, branches: list[Branch]) -> bool:
+        """Whether `branches` would go faster in turn than in one batch."""
+        if len(branches) < 2 or not self.pool.idle_cells_cost:
+            return False
+        most = max(branch.length for branch in branches) + 2 * self.pool.crowd
+        return self.table.used > most and self.table.count(b.seq for b in branches) > most
+
+    def open(self, seq: int, namespace: str) -> Branch:
+        branch = self.branches[seq] = Branch(seq, self.tree.root(namespace))
+        self.tree.hold(branch.tip, seq)
+        return branch
+
+    def fork(self, source: Branch, seq: int, length: int) -> Branch:
+        branch = self.branches[seq] = Branch(seq, self.tree.boundary(source.tip, length))
+        self.tree.hold(branch.tip, seq)
+        self.table.seq_cp(source.seq, seq, length)
+        return branch
+
+    def restore(self, branch: Branch, below: Span, length: int) -> None:
+        """`branch` has grown to `length` along the path to `below`."""
+        tip = self.tree.boundary(below, length)
+        gained = []
+        for span in tip.ancestry():
+            if span is branch.tip:
+                break
+            gained.append(span)
+        for span in reversed(gained):
+            span.seqs |= {branch.seq}
+            self.table.append(branch.seq, span.tokens)
+        branch.tip = tip
+
+    def append(self, branch: Branch, handle: Handle, tokens: Tokens) -> None:
+        self.table.append(branch.seq, tokens)
+        tip = branch.tip
+        private = not handle.store and not tip.private
+        if not private and tip.used == handle.access.request and tip.can_grow(len(tokens)):
+            branch.tip = handle.tip = self.tree.lengthen(tip, tokens)  # most generated tokens
+        else:
+            self._grow(branch, handle, tokens, private=private)
+
+    def decode(self, branch: Branch, handle: Handle, tokens: Tokens) -> None:
+        self.append(branch, handle, tokens)
+        self.table.shift_pending = False
+        self.steps += 1
+        branch.stepped = self.steps
+
+    def shift(self, branch: Branch, handle: Handle, start: int, gap: int) -> None:
+        """[start, start + gap) has left `branch`. What moved down is now a salted branch."""
+        self.table.seq_add(branch.seq, start, gap)
+        self._move_tip(branch, start)
+        self._grow(branch, handle, self.table.tokens(branch.seq)[start:], shifted=True)
+
+    def truncate(self, branch: Branch, length: int) -> None:
+        self.table.seq_rm(branch.seq, length)
+        self._move_tip(branch, length)
+
+    def close(self, branch: Branch) -> None:
+        branch.owner = None
+        self.table.seq_rm(branch.seq, 0)
+        self.tree.release(branch.tip, branch.seq, keep=None)
+        del self.branches[branch.seq]
+
+    def _move_tip(self, branch: Branch, length: int) -> None:
+        old, branch.tip = branch.tip, self.tree.boundary(branch.tip, length)
+        self.tree.release(old, branch.seq, keep=branch.tip)
+
+    def _grow(
+        self,
+        branch: Branch,
+        handle: Handle,
+        tokens: Tokens,
+        *,
+        private: bool = False,
+        shifted: bool = False,
+    ) -> None:
+        start = branch.length
+        tip = self.tree.extend(branch.tip, tokens, branch.seq, salted=private or shifted)
+        first = tip
+        for first in tip.ancestry():
+            touch(first, handle.access)
+            first.private |= private
+            first.approximate |= shifted
+            if first.start == start:
+                break
+        if first.key < 0:
+            handle.keys = (first.key, *handle.keys)
+        self.tree.merge_up(first)
+        branch.tip = handle.tip = tip
+
+
+def touch(span: Span, access: Access) -> None:
+    if access.request > span.used:
+        span.used, span.group = access.request, access.group_at(span.end)
+        if span.parent is not None and len(siblings := span.parent.children) > 1:
+            siblings[span.key] = siblings.pop(span.key)
+    span.dead = False

@@ -1,0 +1,88 @@
+"""What stock `Llama` keeps in its attributes, kept for each call of the user's instead."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaprefix.cache.manager import ExternalState
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
+from llamaprefix.dropin.options import Options
+from llamaprefix.engine.context import Logits
+from llamaprefix.insight.places import Chat
+from llamaprefix.report import Report
+from llamaprefix.scheduler.reply import Reply
+
+
+class Scores:
+    """Stock's `scores` array, and which rows are filled: a reused token brings no logits."""
+
+    def __init__(self, array: Logits) -> None:
+        self.array = array
+        self.known: NDArray[np.bool_] = np.zeros(len(array), np.bool_)
+        self.epoch: int | None = None  # None while the rows must serve no later prompt
+        self.handed_out = False  # the caller has the array, and may have written to it
+        self._tokens: Tokens = np.zeros(len(array), np.int32)
+
+    def align(self, tokens: Tokens, start: int) -> None:
+        """Keep only the rows that also hold for `tokens`, which are unchanged before `start`."""
+        same = start + common_prefix(self._tokens[start:], tokens[start:])
+        self.known[same:] = False
+        self._tokens[start : len(tokens)] = tokens[start:]
+
+    def missing(self, start: int, stop: int) -> NDArray[np.intp]:
+        return start + np.flatnonzero(~self.known[start:stop])
+
+    def write(self, start: int, rows: Logits) -> None:
+        self.array[start : start + len(rows)] = rows
+        self.known[start : start + len(rows)] = True
+
+
+class Origin(Enum):
+    """Where external state came from, which says whether the next call may go on from it."""
+
+    NONE = auto()
+    LOADED = auto()  # from `load_state`: while that saves work
+    BY_HAND = auto()  # built through `_ctx` outside any request: if the prompt has all of it
+
+
+@dataclass(eq=False)
+class Call:
+    """One completion, or one run of low-level calls, as upstream's code sees it.
+
+    It belongs to the thread that is advancing it. The engine loop never reads it.
+    """
+
+    options: Options
+    input_ids: Tokens = field(default_factory=NO_TOKENS.view)
+    n_tokens: int = 0
+    scores: Scores = field(default_factory=lambda: Scores(np.empty((0, 0), np.float32)))
+    sampler: Any = None
+    seed: int | None = None
+    requires_eval: bool = True
+
+    handle: Handle = field(default_factory=Handle)
+    evaluated: int = 0  # how far `input_ids` is known to be what was evaluated
+    logits: Logits | None = None  # of the token before `evaluated`
+    running: bool = False  # a call or a stream is at work on it
+    opens_generation: bool = False  # the next `eval` is a prompt, read at its last token only
+    tokens_left: int | None = None  # that `generate` may go past; 0 once it has refused to
+    echoes: bool = False  # the completion reads the logits of its whole prompt
+
+    external: ExternalState | None = None
+    origin: Origin = Origin.NONE
+    epoch: int = 0  # in which the state was loaded
+
+    unstable: int | None = None  # how much of its prompt's end the chat's next turn will change
+    chat: Chat = field(default_factory=Chat)
+    report: Report | None = None
+    reply: Reply | None = None
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.input_ids[: self.n_tokens]

@@ -1,0 +1,190 @@
+"""A completion, from its arguments to its chunks, in stock's shapes."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import math
+import random
+import time
+import uuid
+import warnings
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from llama_cpp.llama import Llama as StockLlama
+from llama_cpp.llama import StoppingCriteriaList
+
+from llamaprefix.chat.renderer import completion_tokens
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.dropin.attributes import CallAttributes
+from llamaprefix.dropin.call import Call
+from llamaprefix.engine.sampling import Bias, QuickProcessor
+from llamaprefix.engine.validation import as_tokens
+from llamaprefix.errors import ContextOverflow
+from llamaprefix.scheduler.reply import Reply
+
+Json = dict[str, Any]
+
+_DEFAULTS = {
+    name: parameter.default
+    for name, parameter in inspect.signature(StockLlama._create_completion).parameters.items()
+    if parameter.default is not parameter.empty
+}
+_SAMPLING = _DEFAULTS.keys() & inspect.signature(StockLlama._init_sampler).parameters.keys()
+_JINJAS_CRITERION = "Jinja2ChatFormatter.__call__.<locals>.stop_on_last_token"
+
+
+class Completion:
+    """Runs one `create_completion`, by the quickest of three ways that its arguments allow.
+
+    1. With no Python hook, the engine loop samples, detokenizes and stops it.
+    2. With a hook, upstream's `generate` samples in the caller's thread, and we make the text.
+    3. With `logprobs`, an empty prompt or a foreign detokenizer, upstream's code does it all.
+
+    All three share batches, and give the same text for a seed. It runs inside the call's frame.
+    """
+
+    def __init__(self, llm: CallAttributes, call: Call, prompt: Any, arguments: Json) -> None:
+        self._llm = llm
+        self._backend = llm._prefix_frames.backend
+        self._call = call
+        self._prompt = prompt
+        self._arguments = _DEFAULTS | arguments
+
+    def chunks(self, *, is_overridden: bool, has_own_text: bool) -> Iterator[Any]:
+        """`is_overridden` says that a subclass has a hand in generating."""
+        llm, arguments, n_ctx = self._llm, self._arguments, self._backend.n_ctx
+        if biases := arguments["logit_bias"]:  # upstream drops both a bias and a processor
+            processors = arguments["logits_processor"] or ()
+            arguments["logits_processor"] = [*processors, Bias(biases, llm._n_vocab)]
+        arguments["logit_bias"] = None
+        ids = completion_tokens(llm, self._prompt, arguments["suffix"])
+        if len(ids) >= n_ctx:
+            raise ContextOverflow(len(ids), n_ctx)
+        room, wanted = n_ctx - len(ids), arguments["max_tokens"]
+        max_tokens = room if wanted is None or wanted <= 0 else math.ceil(min(wanted, room))
+        if arguments["logprobs"] is not None or not len(self._prompt) or not has_own_text:
+            yield from self._by_upstream(max_tokens)
+            return
+
+        tokens = as_tokens(ids, llm._n_vocab)
+        self._begin(ids)
+        self._call.reply = reply = Reply(
+            self._backend.tokenizer.piece_of_reply, self._stops(), max_tokens
+        )
+        has_hooks = is_overridden or self._has_hooks(ids[-1])
+        texts = self._by_generate(tokens, reply) if has_hooks else self._in_the_loop(tokens, reply)
+        yield from self._as_chunks(texts, reply, len(tokens))
+
+    def _begin(self, ids: list[int]) -> None:
+        llm, seed = self._llm, self._arguments["seed"]
+        if ids[:2] == [llm.token_bos()] * 2:
+            name = llm._model.token_get_text(ids[0])
+            message = f'Detected duplicate leading "{name}" in prompt, which harms replies'
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        if llm.verbose:
+            llm._ctx.reset_timings()
+        llm.set_seed(random.Random(llm._seed).randint(0, 2**32) if seed is None else seed)
+
+    def _stops(self) -> list[bytes]:
+        stop = self._arguments["stop"]
+        stops = stop if isinstance(stop, list) else [stop] if isinstance(stop, str) else []
+        return [each.encode() for each in stops]
+
+    def _sampling(self) -> Json:
+        arguments = self._arguments
+        return {"temp": arguments["temperature"], **{name: arguments[name] for name in _SAMPLING}}
+
+    def _has_hooks(self, last_token: int) -> bool:
+        """Whether any of the user's code, or state that only upstream's code keeps, is involved."""
+        processors, criteria = self._arguments["logits_processor"] or (), self._criteria()
+        return (
+            not all(isinstance(each, QuickProcessor) for each in processors)
+            or not all(self._never_stops(each, last_token) for each in criteria)
+            or self._llm.draft_model is not None
+            or self._llm._logits_all
+            or self._call.external is not None
+        )
+
+    def _criteria(self) -> list[Any]:
+        criteria = self._arguments["stopping_criteria"]
+        if type(criteria) is StoppingCriteriaList:
+            return criteria
+        return [] if criteria is None else [criteria]
+
+    def _never_stops(self, criterion: Any, last_token: int) -> bool:
+        """Upstream gives every Jinja chat a criterion for tokens that end a reply anyway."""
+        if getattr(criterion, "__qualname__", "") != _JINJAS_CRITERION:
+            return False
+        ends = inspect.getclosurevars(criterion).nonlocals["self"].stop_token_ids
+        piece_of = self._backend.tokenizer.piece_of_reply
+        is_known = all(0 <= token < self._llm._n_vocab for token in ends)
+        return is_known and last_token not in ends and all(piece_of(end) is None for end in ends)
+
+    def _in_the_loop(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
+        sampler: Any = self._llm._init_sampler(**self._sampling())
+        streams = bool(self._arguments["stream"])
+        yield from self._backend.generate(self._call, tokens, sampler.pick, reply, streams=streams)
+        self._call.sampler = sampler  # as in stock, a later `sample` goes on with it
+
+    def _by_generate(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
+        llm, criteria = self._llm, self._arguments["stopping_criteria"]
+        for token in llm.generate(tokens.tolist(), stopping_criteria=criteria, **self._sampling()):
+            yield from reply.add(token)
+            if reply.finish_reason is not None:
+                break
+        if criteria is not None and criteria(llm._input_ids, self._backend.logits(self._call, -1)):
+            yield from reply.finish("stop")
+        elif reply.finish_reason is None:
+            yield from reply.finish("length")
+
+    def _by_upstream(self, max_tokens: int) -> Iterator[Any]:
+        """Upstream skips its limit while a character is unfinished, so `generate` is given one."""
+        call, theirs = self._call, self._arguments["stopping_criteria"]
+        call.tokens_left = max_tokens
+
+        def has_ended(*seen: Any) -> bool:  # the one way to make upstream keep the text
+            return call.tokens_left == 0 or (theirs is not None and theirs(*seen))
+
+        arguments: Json = self._arguments | {"stopping_criteria": StoppingCriteriaList([has_ended])}
+        chunk: Any
+        for chunk in StockLlama._create_completion(self._llm, self._prompt, **arguments):
+            if call.tokens_left == 0 and chunk["choices"][0]["finish_reason"]:
+                chunk["choices"][0]["finish_reason"] = "length"
+            yield chunk
+
+    def _as_chunks(
+        self, texts: Generator[str, None, None], reply: Reply, n_prompt: int
+    ) -> Iterator[Json]:
+        llm, arguments = self._llm, self._arguments
+        head = {
+            "id": f"cmpl-{uuid.uuid4()}",
+            "object": "text_completion",
+            "created": int(time.time()),
+            "model": llm.model_path if arguments["model"] is None else arguments["model"],
+        }
+
+        def chunk(text: str, finish_reason: str | None = None) -> Json:
+            choice = {"text": text, "index": 0, "logprobs": None, "finish_reason": finish_reason}
+            return head | {"choices": [choice]}
+
+        with contextlib.closing(texts):
+            for text in texts:
+                if arguments["stream"]:
+                    yield chunk(text)
+        if llm.verbose:
+            llm._ctx.print_timings()
+        if arguments["stream"]:
+            yield chunk("", reply.finish_reason)
+        else:
+            text = self._prompt + reply.text if arguments["echo"] else reply.text
+            yield chunk(text, reply.finish_reason) | {"usage": usage(n_prompt, reply.n_tokens)}
+
+
+def usage(n_prompt: int, n_completion: int) -> Json:
+    return {
+        "prompt_tokens": n_prompt,
+        "completion_tokens": n_completion,
+        "total_tokens": n_prompt + n_completion,
+    }

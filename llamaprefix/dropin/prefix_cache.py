@@ -1,0 +1,187 @@
+"""`llm.prefix_cache`: looking into the cache, filling it ahead of need, and emptying it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from llamaprefix.cache.audit import audit_engine, audit_records, require
+from llamaprefix.cache.drawing import draw
+from llamaprefix.cache.forgetting import forget, forget_all
+from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.cache.pins import PinnedPrefix
+from llamaprefix.cache.reporting import Prompt
+from llamaprefix.chat.renderer import PromptLike, Renderer, Tools
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.dropin.backend import Backend
+from llamaprefix.dropin.options import Options
+from llamaprefix.errors import ContextOverflow, EmptyPromptError
+from llamaprefix.insight.picture import Picture
+from llamaprefix.insight.places import Chat
+from llamaprefix.report import Cell, Report, Stats
+from llamaprefix.scheduler import upkeep
+from llamaprefix.scheduler.request import Request
+
+
+class Pin:
+    """Keeps a prefix cached until `release()`, or the end of its `with` block."""
+
+    def __init__(self, manager: KVCacheManager, prefix: PinnedPrefix) -> None:
+        self._manager = manager
+        self._held = [prefix]  # until it is released
+
+    def release(self) -> None:
+        """Releasing twice, or after the model was closed, does nothing."""
+        with contextlib.suppress(IndexError):
+            self._manager.unpin(self._held.pop())
+
+    def _saved_bytes(self) -> float:
+        """What it keeps in RAM: 0 once it is released or forgotten, and inf if it didn't fit."""
+        return self._manager.read(lambda: sum(prefix.saved_bytes() for prefix in self._held))
+
+    def __enter__(self) -> Pin:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class PrefixCache:
+    """The cache as one `Llama` sees it: in that one's namespace. Any thread may call it."""
+
+    def __init__(self, backend: Backend, options: Options, renderer: Renderer) -> None:
+        self.config = backend.config
+        self._backend = backend
+        self._manager = backend.manager
+        self._options = options
+        self._namespace = options.namespace
+        self._renderer = renderer
+
+    def lookup(self, prompt: PromptLike, *, tools: Tools = None) -> Report:
+        """What a request would reuse, and why no more. Changes nothing."""
+        tokens, dropped = self._renderer.request(prompt, tools)
+        reuse = self._options.reuse
+        limit = len(tokens) - 1 if reuse else 0
+        found = upkeep.preview(
+            self._manager, self._namespace, _not_empty(tokens), limit, Prompt(reuse=reuse)
+        )
+        return found.for_user(_chat(prompt, tools, dropped))
+
+    def warm(self, prompt: PromptLike, *, tools: Tools = None) -> Report:
+        """Decode ahead of need."""
+        request = self._warm_up(prompt, tools)
+        upkeep.warm(self._backend.loop, request, on_progress=self._options.on_progress)
+        return request.report(_chat(prompt, tools))
+
+    def pin(self, prompt: PromptLike, *, tools: Tools = None) -> Pin:
+        """Warm, and keep the prefix in some tier until every pin on it is released."""
+        request, manager = self._warm_up(prompt, tools), self._manager
+        prefix = manager.call(lambda: manager.pins.add(self._namespace, request.tokens))
+        pin = Pin(manager, prefix)
+        try:
+            if not manager.change(prefix.is_kept):
+                upkeep.warm(self._backend.loop, request, prefix, self._options.on_progress)
+        except BaseException:
+            pin.release()
+            raise
+        return pin
+
+    def forget(self, prompt: PromptLike, *, tools: Tools = None) -> int:
+        """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
+        prefix = _not_empty(self._renderer.prefix(prompt, tools))
+        self._backend.tokenizer.forget()
+        return forget(self._manager, self._namespace, prefix)
+
+    def clear(self) -> None:
+        """Remove this namespace's all. On the instance itself, remove every namespace."""
+        self._backend.epoch += 1
+        self._backend.tokenizer.forget()
+        if self._options.is_root:
+            forget_all(self._manager)
+        else:
+            forget(self._manager, self._namespace, NO_TOKENS)
+
+    def flush(self) -> bool:
+        """Wait until all that is held is on disk. False means that some could not be written."""
+        return upkeep.flush(self._backend.loop)
+
+    def stats(self) -> Stats:
+        """Totals and use for the whole cache, over every namespace."""
+        manager = self._manager
+        disk = manager.writer.disk if manager.writer else None
+        disk_bytes = disk.size() if disk else 0
+
+        def count() -> Stats:
+            state, ram, totals = manager.state, manager.executor.ram, manager.reporter.totals
+            return Stats(
+                hits=totals["hits"],
+                misses=totals["misses"],
+                evictions=ram.evictions,
+                entries=sum(not span.children for span in state.tree.spans()),
+                cached_tokens=totals["cached_tokens"],
+                decoded_tokens=totals["decoded_tokens"],
+                engine_tokens=state.table.used,
+                engine_capacity=state.table.capacity,
+                memory_bytes=state.tree.saved_bytes,
+                memory_capacity=ram.budget,
+                disk_bytes=disk_bytes,
+                disk_capacity=disk.budget if disk else 0,
+            )
+
+        return manager.read(count)
+
+    def cells(self) -> tuple[Cell, ...]:
+        """A copy of the shadow table: all of it on the instance itself, else this namespace's."""
+
+        def copy() -> tuple[Cell, ...]:
+            state = self._manager.state
+            ours = {b.seq for b in state.branches.values() if b.tip.namespace == self._namespace}
+            cells = state.table.cells()
+            return tuple(cell for cell in cells if self._options.is_root or cell.sequences & ours)
+
+        return self._manager.read(copy)
+
+    def check(self) -> None:
+        """Raise `ConsistencyError` if the table, the tree, RAM and the engine disagree."""
+        manager = self._manager
+
+        def audit() -> None:
+            state = manager.state
+            audit_records(state, manager.pins.tips())
+            budget = manager.executor.ram.budget
+            require(state.tree.saved_bytes <= budget, "RAM is within its budget")
+            if manager.external is None:
+                audit_engine(state, manager.engine)
+            else:
+                require(not state.branches, "external state has the engine to itself")
+
+        manager.call(audit)
+
+    def picture(self, *, text: bool = False) -> Picture:
+        """The tree of conversations in memory: all on the instance itself, else the namespace's."""
+        is_root, own = self._options.is_root, self._namespace
+        return self._picture(lambda name: name if is_root or name == own else None, text=text)
+
+    def _picture(self, name_of: Callable[[str], str | None], *, text: bool) -> Picture:
+        return self._manager.read(lambda: draw(self._manager, name_of, text=text))
+
+    def _warm_up(self, prompt: PromptLike, tools: Tools) -> Request:
+        tokens = _not_empty(self._renderer.prefix(prompt, tools))
+        if len(tokens) > self._manager.n_ctx:
+            raise ContextOverflow(len(tokens), self._manager.n_ctx)
+        request = upkeep.warm_up(Handle(self._namespace), tokens)
+        request.prompt, request.cancel = Prompt(is_warm_up=True), self._options.cancel
+        return request
+
+
+def _chat(prompt: Any, tools: Tools, dropped: tuple[int, ...] = ()) -> Chat:
+    is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
+    return Chat(tuple(prompt) if is_chat else (), tools, dropped)
+
+
+def _not_empty(tokens: Tokens) -> Tokens:
+    if not len(tokens):
+        raise EmptyPromptError("the prompt is empty")
+    return tokens

@@ -1,1 +1,0 @@
-"""The cache at work: it plans, applies the plan to the engine, and decodes."""

@@ -1,0 +1,1 @@
+"""Requests, the scheduler that batches them, and the loop that runs it."""

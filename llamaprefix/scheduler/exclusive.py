@@ -1,0 +1,141 @@
+"""Exclusive access to the engine, for images, embeddings and loaded state."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+
+from llamaprefix.cache import recovery
+from llamaprefix.cache.executor import Executor
+from llamaprefix.cache.manager import ExternalState
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.batch import Run
+from llamaprefix.engine.context import Logits
+from llamaprefix.errors import StateError
+from llamaprefix.scheduler.loop import EngineLoop
+from llamaprefix.scheduler.request import Cancelled, Request
+from llamaprefix.scheduler.upkeep import with_branch
+
+
+@dataclass(frozen=True)
+class _Reach:
+    lowest: int
+    length: int
+
+
+class ExclusiveAccess:
+    """Gives the whole engine to `ExternalState`, in sequence 0 as stock code expects.
+
+    Every branch is swapped out first, and nothing that is decoded here is cached. The next request
+    takes the engine back. Any thread may call it; to go on using the context directly, hold the
+    manager's `lock.mutex` from before the call.
+    """
+
+    def __init__(self, loop: EngineLoop) -> None:
+        self._loop = loop
+        self._manager = loop.manager
+
+    def isolate(self, handle: Handle, tokens: Tokens) -> None:
+        """Make the engine look as stock's would after evaluating `tokens`."""
+        if len(tokens):
+            with_branch(self._loop, handle, tokens, Executor.isolate)
+        else:
+            self._manager.change(self._empty)
+
+    def begin(self, handle: Handle, tokens: Tokens) -> ExternalState:
+        """New external state, which starts as the state of `tokens`."""
+        external = ExternalState()
+
+        def hand_over(executor: Executor) -> None:
+            branch = executor.state.branches.get(0)
+            if branch is not None:
+                executor.save(branch, 0)
+            self._manager.external = weakref.ref(external)
+            if branch is not None:
+                executor.state.close(branch)
+
+        with self._manager.lock.mutex:
+            self.isolate(handle, tokens)
+            self._manager.change(hand_over)
+        self._loop.release(handle)
+        return external
+
+    def adopt(
+        self, handle: Handle, evaluated: int, length: int
+    ) -> tuple[ExternalState, Logits | None]:
+        """New external state, for what other code added to the handle's tokens in sequence 0."""
+        external = ExternalState()
+
+        def hand_over(executor: Executor) -> Logits | None:
+            self._manager.reclaim_engine()
+            if executor.engine.end(0) != length or executor.state.table.length(0) == length:
+                raise StateError(f"n_tokens is {length}, but fewer tokens have been evaluated")
+            if evaluated and not ((branch := handle.resident()) and branch.seq == 0):
+                raise StateError(
+                    "other code added to sequence 0, which held another request's tokens; "
+                    "call prefix_cache.clear() before driving the context directly"
+                )
+            recovery.abandon_engine(executor, spare=0)
+            self._manager.external = weakref.ref(external)
+            return executor.engine.last_logits()
+
+        return external, self._manager.change(hand_over, trusts_engine=False)
+
+    def copy(self, external: ExternalState) -> ExternalState:
+        def save(executor: Executor) -> ExternalState:
+            self._bring_in(executor, external)
+            return ExternalState(executor.engine.save_sequence(0))
+
+        return self._manager.change(save)
+
+    def check_loaded(self, length: int) -> None:
+        """Raise unless sequence 0 reaches as far as the state that was just loaded says."""
+        end = self._manager.call(lambda: self._manager.engine.end(0))
+        if not length <= end <= self._manager.n_ctx:
+            raise StateError(f"it has {length} tokens, but cells up to position {end}")
+
+    def resume(self, external: ExternalState) -> None:
+        self._manager.change(lambda executor: self._bring_in(executor, external))
+
+    def rewind(self, external: ExternalState, length: int) -> bool:
+        """Cut the state back to `length`, if it can go on from there."""
+        return self._manager.change(lambda executor: self._rewind(executor, external, length))
+
+    def evaluate(self, external: ExternalState, request: Request) -> None:
+        def decode(executor: Executor) -> None:
+            first, engine = request.n_computed, executor.engine
+            if not self._rewind(executor, external, first):
+                raise StateError(f"this model can't take its state back to token {first}")
+            for start in range(first, len(request.tokens), engine.n_batch):
+                tokens = request.tokens[start : start + engine.n_batch]
+                rows = len(tokens) if request.on_rows else 1
+                (logits,) = engine.decode([Run(0, start, tokens, rows)])
+                if request.on_rows is not None:
+                    request.on_rows(start, logits)
+                request.logits = logits[-1].copy()
+
+        if request.is_cancelled:
+            raise Cancelled
+        self._manager.change(decode)
+
+    def _rewind(self, executor: Executor, external: ExternalState, length: int) -> bool:
+        self._bring_in(executor, external)
+        engine = executor.engine
+        reach = _Reach(engine.lowest(0), engine.end(0))
+        if length >= reach.length:
+            return True  # image positions may run ahead of the highest cell's
+        return (length == 0 or executor.memory.resumes(reach, length)) and engine.seq_rm(0, length)
+
+    def _bring_in(self, executor: Executor, external: ExternalState) -> None:
+        manager = self._manager
+        if manager.external is None or manager.external() is not external:
+            self._empty(executor)
+            manager.external = weakref.ref(external)
+        if external.saved is not None:
+            executor.engine.load_sequence(0, external.saved)
+            external.saved = None
+
+    def _empty(self, executor: Executor) -> None:
+        self._manager.reclaim_engine()
+        executor.isolate(None)

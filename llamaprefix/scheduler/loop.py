@@ -1,0 +1,240 @@
+"""The engine loop: it takes requests from any thread, and steps them all together."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator
+
+from llamaprefix import forking
+from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.core.branch import Handle
+from llamaprefix.engine import openmp
+from llamaprefix.errors import ClosedError, StateError
+from llamaprefix.scheduler import prefetch
+from llamaprefix.scheduler.request import Cancelled, Output, Request, Status
+from llamaprefix.scheduler.runner import Runner
+from llamaprefix.scheduler.scheduler import Scheduler
+
+log = logging.getLogger("llamaprefix")
+
+THREAD_NAME = "llamaprefix-loop"
+_POLL_SECONDS = 0.005  # while there are requests, but none can run
+_RESTORE_TRIES = 3
+
+
+class EngineLoop:
+    """Runs the scheduler, one step at a time, for all the requests on one model.
+
+    It owns the scheduler and one thread, which starts when a request comes, ends when none is
+    left, and keeps no `Llama` alive. Any thread may call `run`, `evaluate` and `release`.
+
+    Two callers step their own request and no other, without that thread. One is the main thread
+    while it is alone, which is then spared a hand-over for each token. The other is a thread that
+    already holds the manager's lock. So Ctrl-C never lands in a step that others share.
+    """
+
+    def __init__(
+        self, manager: KVCacheManager, parallel: int, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.manager = manager
+        self.scheduler = Scheduler(manager, parallel)
+        self.inbox: deque[Request] = deque()
+        self._runner = Runner(manager, self.scheduler, clock)
+        self._clock = clock
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._serving = threading.Lock()  # held by the loop's thread
+        self._thread: threading.Thread | None = None
+        self._is_retired = False  # the interpreter is exiting, so callers step for themselves
+        forking.reset_after_fork(self)
+
+    def run(self, request: Request) -> Generator[Output, None, None]:
+        """Yield the request's outputs, up to its last. Leaving early aborts it.
+
+        The disk is read here, in the caller's thread, so that no step waits for it.
+        """
+        request.arrival = self._clock()
+        is_submitted, failures = False, 0
+        try:
+            prefetch.look_up(self.manager, request)
+            while True:
+                try:
+                    is_submitted = is_submitted or self._step_or_submit(request)
+                    output = request.outputs.get()
+                    is_submitted &= output.status is Status.RUNNING
+                    if output.error is not None:
+                        raise output.error
+                    if output.status is Status.WAITING_FOR_DISK:
+                        prefetch.read(self.manager, request)
+                        continue
+                except StateError as error:
+                    failures += 1
+                    self._prepare_retry(request, error, failures)
+                    continue
+                yield output
+                if output.status is Status.FINISHED:
+                    return
+        except BaseException:
+            request.abort()
+            raise
+
+    def evaluate(
+        self, request: Request, on_progress: Callable[[int, int], object] | None = None
+    ) -> None:
+        """Run a request that generates nothing to its end."""
+        request.reports_progress = on_progress is not None
+        try:
+            with contextlib.closing(self.run(request)) as outputs:
+                for output in outputs:
+                    if on_progress is not None:
+                        on_progress(output.n_computed, request.n_prompt)
+        except KeyboardInterrupt:
+            if request.on_rows is not None:
+                with self.manager.lock.mutex:  # a step that has begun may still be writing rows
+                    pass
+            raise
+
+    def release(self, handle: Handle) -> None:
+        """End the handle's request. It takes no lock, so a finalizer may call it."""
+        self.manager.release(handle)
+        if self._serving.locked():
+            self._bell.put(None)
+        if not self.is_own_thread():
+            openmp.release_pool()
+
+    def step(self) -> float | None:
+        """One step for all. Returns how long to wait before the next, or None if none is due."""
+        try:
+            return self.manager.call(self._step)
+        except BaseException as error:
+            with self.manager.lock.mutex:
+                self._fail_those_hit_by(error)
+            return 0.0 if self.scheduler else None
+
+    def is_own_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def retire_thread(self) -> None:
+        """At exit: the interpreter would freeze the thread, perhaps inside llama.cpp."""
+        self._is_retired = True
+        self._bell.put(None)
+        with self._serving:
+            pass
+
+    def after_fork(self) -> None:
+        self._bell, self._serving, self._thread = queue.SimpleQueue(), threading.Lock(), None
+        _pause(requests := self._take_all())
+        for request in requests:
+            if request.thread != threading.get_ident():
+                self.manager.release(request.handle)
+
+    def _step_or_submit(self, request: Request) -> bool:
+        """Get the request its next output. Returns True if that is left to the loop's thread."""
+        while request.outputs.empty():
+            if request.is_cancelled:
+                raise Cancelled
+            request.handle.finished = False
+            if not self._caller_may_step():
+                self._submit(request)
+                return True
+            self.manager.call(lambda: self._runner.run(self.scheduler.schedule_alone(request)))
+        return False
+
+    def _caller_may_step(self) -> bool:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and not (self._serving.locked() or self.inbox):
+            return True
+        return self._is_retired or self.is_own_thread() or self.manager.lock.is_held_here()
+
+    def _submit(self, request: Request) -> None:
+        openmp.release_pool()
+        request.thread, request.submitted = threading.get_ident(), self._clock()
+        try:
+            self.inbox.append(request)
+        finally:  # even after Ctrl-C, or the inbox would keep the main thread from stepping
+            self._bell.put(None)
+            if not self._serving.locked():
+                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
+
+    def _serve(self) -> None:
+        """Of the threads that start at one moment, one serves and the others end."""
+        while self.inbox and self._serving.acquire(blocking=False):
+            try:
+                self._thread = threading.current_thread()
+                while (delay := self.step()) is not None:
+                    self.manager.lock.let_others_in()
+                    self._wait(delay)
+            finally:
+                self._thread = None
+                self._serving.release()
+
+    def _wait(self, seconds: float) -> None:
+        if seconds:
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=seconds)
+        while not self._bell.empty():
+            self._bell.get()
+
+    def _step(self) -> float | None:
+        self.scheduler.placing, self._runner.decoding = None, []
+        if self._is_retired:
+            _pause(self._take_all())
+        now = self._clock()
+        self._take_commands()
+        if (delay := self.scheduler.delay(now)) > 0:
+            return delay
+        if not (scheduled := self.scheduler.schedule(now)):
+            return _POLL_SECONDS if self.scheduler else None
+        self._runner.run(scheduled)
+        self.scheduler.step_seconds = self._clock() - now
+        return 0.0 if self.scheduler else None
+
+    def _take_commands(self) -> None:
+        while self.inbox:
+            self.scheduler.add(self.inbox.popleft())
+        for request in self.scheduler.requests():
+            if request.is_cancelled:
+                self._runner.fail(request, Cancelled())
+            elif request.handle.finished:  # its stream is being closed
+                _pause(self._take([request]))
+
+    def _fail_those_hit_by(self, error: BaseException) -> None:
+        placing, decoding = self.scheduler.placing, self._runner.decoding
+        self.scheduler.placing, self._runner.decoding = None, []
+        hit = [placing] if placing else decoding
+        is_for_all = not hit or isinstance(error, ClosedError)
+        for request in self._take_all() if is_for_all else self._take(hit):
+            self._runner.fail(request, error)
+
+    def _take_all(self) -> list[Request]:
+        requests = self._take(self.scheduler.requests())
+        while self.inbox:
+            requests.append(self.inbox.popleft())
+        return requests
+
+    def _take(self, requests: list[Request]) -> list[Request]:
+        """Remove them from the scheduler. Returns those whose callers are waiting for an output."""
+        for request in requests:
+            self.scheduler.remove(request)
+        with_callers = Status.PAUSED, Status.WAITING_FOR_DISK, Status.FINISHED
+        return [request for request in requests if request.status not in with_callers]
+
+    def _prepare_retry(self, request: Request, error: StateError, failures: int) -> None:
+        """Saved state that can't be restored is a miss. After a few, nothing is reused."""
+        log.warning("%s; decoding it again", error)
+        if failures > _RESTORE_TRIES:
+            raise error
+        prefetch.discard_damaged(self.manager, request, error)
+        if failures == _RESTORE_TRIES:
+            request.limit = request.n_computed = 0
+
+
+def _pause(requests: list[Request]) -> None:
+    """Return requests that have left the scheduler to their callers."""
+    for request in requests:
+        request.status = Status.PAUSED
+        request.outputs.put(Output(request.status, request.n_computed, request.tokens))

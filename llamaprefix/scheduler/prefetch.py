@@ -1,0 +1,49 @@
+"""A request's dealings with the disk. They happen in its caller's thread, outside any step."""
+
+from __future__ import annotations
+
+import time
+
+from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.core.stored import DamagedPiece
+from llamaprefix.errors import StateError
+from llamaprefix.scheduler.request import Request
+
+
+def look_up(manager: KVCacheManager, request: Request) -> None:
+    """Ask the index what it has of the prompt, beyond what memory seems to hold."""
+    if manager.writer is None:
+        return
+    is_known = request.handle.on_disk is not None or manager.lock.is_held_here()
+    if request.prompt is not None or not is_known:
+        manager.start_writer()
+        after = manager.estimate_reuse(request.handle.namespace, request.tokens, request.limit)
+        _ask_the_index(manager, request, after)
+
+
+def read(manager: KVCacheManager, request: Request) -> None:
+    """Read the pieces that the scheduler wants. If it names none, it wants a full lookup."""
+    assert manager.writer is not None
+    if not request.wanted:
+        _ask_the_index(manager, request, after=0)
+        return
+    started, disk, blobs = time.perf_counter(), manager.writer.disk, request.blobs
+    request.blobs = {p: blobs[p] if p in blobs else disk.read(p) for p in request.wanted}
+    request.read_seconds += time.perf_counter() - started
+
+
+def discard_damaged(manager: KVCacheManager, request: Request, error: StateError) -> None:
+    """After a failed restore, take a piece that was to blame out of the store, and look again."""
+    request.wanted, request.blobs = (), {}
+    if manager.writer is not None and request.stored is not None:
+        if isinstance(error, DamagedPiece):
+            manager.writer.disk.discard(error.piece)
+        _ask_the_index(manager, request, after=0)
+
+
+def _ask_the_index(manager: KVCacheManager, request: Request, after: int) -> None:
+    assert manager.writer is not None
+    handle = request.handle
+    request.stored = handle.on_disk = manager.writer.look_up(
+        handle.namespace, request.tokens, after
+    )

@@ -1,0 +1,81 @@
+"""Turning sampled tokens into text, one at a time, until a stop string or a limit."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+class Reply:
+    """The text of one generation. A token costs the same however long the reply has grown.
+
+    `piece_of` gives a token's bytes, or None if the token ends a generation. The chunks that `add`
+    and `finish` return always join to `text`. As in stock, a chunk is one token, a character that
+    is split over tokens comes whole, and bytes that are not UTF-8 are dropped.
+    """
+
+    def __init__(
+        self, piece_of: Callable[[int], bytes | None], stops: Sequence[bytes], max_tokens: int
+    ) -> None:
+        self.max_tokens = max_tokens
+        self.n_tokens = 0
+        self.finish_reason: FinishReason | None = None
+        self._piece_of = piece_of
+        self._stops = stops
+        self._decode = codecs.getincrementaldecoder("utf-8")(errors="ignore").decode
+        self._chunks: list[str] = []
+        self._held: list[bytes] = []  # pieces in which a stop string may have begun
+
+    @property
+    def text(self) -> str:
+        return "".join(self._chunks)
+
+    def add(self, token: int) -> list[str]:
+        """Returns the chunks that are now certain to be part of the reply."""
+        if (piece := self._piece_of(token)) is None:
+            return self.finish("stop")
+        self.n_tokens += 1
+        self._held.append(piece)
+        count = len(self._held)
+        if self._stops:
+            held = b"".join(self._held)
+            if starts := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
+                self._cut_at(min(starts))
+                return self.finish("stop")
+            count = self._count_within(len(held) - max(_overlap(held, s) for s in self._stops))
+        return self.finish("length") if self.n_tokens >= self.max_tokens else self._release(count)
+
+    def finish(self, reason: FinishReason) -> list[str]:
+        self.finish_reason = reason
+        return self._release(len(self._held))
+
+    def _count_within(self, n_bytes: int) -> int:
+        """How many of the held pieces fit whole in `n_bytes`."""
+        for count, piece in enumerate(self._held):
+            if (n_bytes := n_bytes - len(piece)) < 0:
+                return count
+        return len(self._held)
+
+    def _cut_at(self, n_bytes: int) -> None:
+        count = self._count_within(n_bytes - 1)
+        whole = self._held[:count]
+        self._held = [*whole, self._held[count][: n_bytes - sum(map(len, whole))]]
+
+    def _release(self, count: int) -> list[str]:
+        chunks = [
+            text for piece in self._held[:count] if (text := self._decode(piece)) or not piece
+        ]
+        del self._held[:count]
+        self._chunks += chunks
+        return chunks
+
+
+def _overlap(text: bytes, stop: bytes) -> int:
+    """The length of the longest end of `text` that `stop` starts with."""
+    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) - start if start >= 0 else 0

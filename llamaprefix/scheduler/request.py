@@ -1,0 +1,130 @@
+"""A request to the engine loop, and what the loop sends back."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from llamaprefix.cache.executor import Blobs
+from llamaprefix.cache.reporting import Findings, Prompt
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.stored import Piece, Stored
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.context import Logits
+from llamaprefix.insight.places import Chat
+from llamaprefix.report import Report
+from llamaprefix.scheduler.reply import Reply
+
+
+class Cancelled(BaseException):
+    """Ends a request that nobody waits for. No chat handler catches a BaseException."""
+
+
+class Status(Enum):
+    WAITING = auto()
+    WAITING_FOR_DISK = auto()  # its caller is reading the state that it will resume from
+    RUNNING = auto()
+    PAUSED = auto()  # its caller has something to do first, and its place is kept for a moment
+    PREEMPTED = auto()  # it gave up its place, and waits again
+    FINISHED = auto()
+
+
+@dataclass(slots=True)
+class Output:
+    """What a request's caller is told after a step."""
+
+    status: Status
+    n_computed: int
+    tokens: Tokens  # all of the request's, so far
+    texts: Sequence[str] = ()  # the chunks of a streamed reply that are now safe to show
+    error: BaseException | None = None
+
+
+@dataclass(eq=False, kw_only=True, slots=True)
+class Request:
+    """Tokens to make resident, and what to do with the logits after the last.
+
+    With `sample` and `reply` it is a whole generation: the loop samples each token and appends it,
+    until the reply is finished. Without them it is one `eval`, and its caller gets `logits`.
+
+    The caller makes it, and hands it to `EngineLoop.run`. From then on only the scheduler writes to
+    it, except while the last output said PAUSED or WAITING_FOR_DISK. `abort` is always allowed.
+    """
+
+    handle: Handle
+    tokens: Tokens  # all of them, from position 0
+    limit: int  # the most that may be reused; logits can come only from what is decoded
+    n_computed: int = 0
+    prompt: Prompt | None = None  # set if it starts a request of the user's, which gets a report
+    wants_logits: bool = True
+    sample: Callable[[Tokens, Logits], int] | None = None
+    reply: Reply | None = None
+    streams: bool = False  # each chunk of the reply is sent as it comes
+    reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
+    on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
+    cancel: threading.Event | None = None
+
+    # Results.
+    outputs: queue.SimpleQueue[Output] = field(default_factory=queue.SimpleQueue)
+    logits: Logits | None = None  # of the last token that was decoded, once it has finished
+    findings: Findings | None = None
+    plan_seconds: float = 0.0
+    read_seconds: float = 0.0
+    prefill_seconds: float = 0.0
+
+    # What the caller brings from the disk.
+    stored: Stored | None = None
+    wanted: Sequence[Piece] = ()
+    blobs: Blobs = field(default_factory=dict)
+
+    # The scheduler's own.
+    status: Status = Status.WAITING
+    is_aborted: bool = False
+    was_admitted: bool = False
+    thread: int = 0  # of its caller
+    arrival: float = 0.0
+    submitted: float = 0.0  # when its caller last handed it over
+    since: float = 0.0  # when it last began to wait, or was paused
+    running_since: float = 0.0
+    is_punctual: bool = True  # its caller came straight back from the last pause
+
+    n_prompt: int = field(init=False)
+    _buffer: Tokens = field(init=False)
+
+    def __post_init__(self) -> None:
+        """The tokens are copied: a caller that is interrupted may go on to change its own."""
+        self.n_prompt = len(self.tokens)
+        room = self.reply.max_tokens if self.reply else 0
+        self._buffer = np.empty(self.n_prompt + room, np.int32)
+        self._buffer[: self.n_prompt] = self.tokens
+        self.tokens = self._buffer[: self.n_prompt]
+
+    @property
+    def remaining(self) -> int:
+        return len(self.tokens) - self.n_computed
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self.is_aborted or (self.cancel is not None and self.cancel.is_set())
+
+    def append(self, token: int) -> None:
+        length = len(self.tokens)
+        self._buffer[length] = token
+        self.tokens = self._buffer[: length + 1]
+
+    def abort(self) -> None:
+        self.is_aborted = True
+
+    def report(self, chat: Chat) -> Report:
+        assert self.findings is not None
+        return self.findings.for_user(
+            chat,
+            plan_seconds=self.plan_seconds,
+            restore_seconds=self.read_seconds + self.findings.report.restore_seconds,
+            decode_seconds=self.prefill_seconds,
+        )

@@ -1,0 +1,156 @@
+"""The cache's work beside its requests: looking, warming, pinning, flushing."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from llamaprefix.cache.disk_writer import DiskWriter, exact_part
+from llamaprefix.cache.executor import Executor
+from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.cache.pins import PinnedPrefix
+from llamaprefix.cache.reporting import Findings, Prompt
+from llamaprefix.core.branch import Branch, Handle
+from llamaprefix.core.plan import Demand
+from llamaprefix.core.span import Span
+from llamaprefix.core.stored import NOTHING_STORED, Stored
+from llamaprefix.core.tokens import Tokens
+from llamaprefix.errors import PinError
+from llamaprefix.scheduler.loop import EngineLoop
+from llamaprefix.scheduler.request import Request
+
+log = logging.getLogger("llamaprefix")
+T = TypeVar("T")
+
+
+def preview(
+    manager: KVCacheManager, namespace: str, tokens: Tokens, limit: int, prompt: Prompt
+) -> Findings:
+    """What a request would reuse. Nothing is moved."""
+    writer = manager.writer
+    after = manager.estimate_reuse(namespace, tokens, limit) if writer else 0
+    stored = writer.look_up(namespace, tokens, after) if writer and limit else NOTHING_STORED
+
+    def look() -> Findings:
+        started = time.perf_counter()
+        plan = manager.plan(Handle(namespace), Demand(tokens, limit, stored=stored), may_shift=True)
+        found = manager.reporter.preview(namespace, plan, prompt)
+        report = replace(found.report, plan_seconds=time.perf_counter() - started)
+        return Findings(report, found.evidence)
+
+    return manager.call(look)
+
+
+def warm_up(handle: Handle, tokens: Tokens) -> Request:
+    """A request that may reuse every token, since it needs no logits."""
+    return Request(handle=handle, tokens=tokens, limit=len(tokens), wants_logits=False)
+
+
+def warm(
+    loop: EngineLoop,
+    request: Request,
+    pinned: PinnedPrefix | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
+) -> None:
+    """Evaluate a `warm_up`, and leave its tokens to `pinned` if that is given."""
+    handle = request.handle
+    try:
+        loop.evaluate(request, on_progress)
+        assert handle.tip is not None
+        handle.tip.warmed = True
+        if pinned is not None:
+            with_branch(loop, handle, request.tokens, pinned.keep)
+    finally:
+        loop.release(handle)
+
+
+def with_branch(
+    loop: EngineLoop, handle: Handle, tokens: Tokens, work: Callable[[Executor, Branch], T]
+) -> T:
+    """Do `work` on a branch that holds exactly `tokens`."""
+    with loop.manager.lock.mutex:
+        loop.manager.change(lambda _: None)  # so that the second entry finds no tampering
+        loop.evaluate(warm_up(handle, tokens))
+        branch = handle.resident()
+        assert branch is not None
+        return loop.manager.change(lambda executor: work(executor, branch))
+
+
+def mend_pins(loop: EngineLoop) -> None:
+    """Decode again the pinned prefixes that a fault, or external state, has pushed out."""
+    manager = loop.manager
+    if not manager.pins.lost(
+        manager.executor
+    ):  # a look without the lock, which is enough to say no
+        return
+    for pinned in manager.change(manager.pins.lost):
+        try:
+            warm(loop, warm_up(Handle(pinned.namespace), pinned.tokens), pinned)
+        except PinError as error:
+            log.warning("a pin that was lost is released: %s", error)
+            manager.change(partial(manager.pins.drop, prefixes=[pinned]))
+
+
+def flush(loop: EngineLoop) -> bool:
+    """Write every held path that has not been written yet. Returns whether all could be."""
+    manager, writer = loop.manager, loop.manager.writer
+    if writer is None:
+        return manager.call(lambda: True)
+    for _ in range(2):  # the first pass may find the store damaged, and start it again
+        manager.call(lambda: None)  # copies what finished requests have left
+        writer.write()
+        if writer.is_locked_out or not writer.disk.notice_loss():
+            return False
+        generation, is_whole = writer.disk.generation, True
+        for tip in manager.change(lambda executor: _unwritten(executor, writer)):
+            is_whole &= _write(loop, writer, tip)
+            if writer.is_locked_out:
+                return False
+        if is_whole and generation == writer.disk.generation:
+            return True
+    return False
+
+
+def _unwritten(executor: Executor, writer: DiskWriter) -> list[Span]:
+    """Those in the engine come first, since bringing the others in may push them out."""
+    writer.waiting.clear()
+    tips = {exact_part(span) for span in executor.tree.spans() if not span.children}
+    unwritten = (tip for tip in tips if tip and tip.written != writer.disk.generation)
+    return sorted(unwritten, key=lambda tip: (not tip.seqs, tip.used))
+
+
+def _write(loop: EngineLoop, writer: DiskWriter, tip: Span) -> bool:
+    """Write one path, however many queues it fills."""
+    while (tokens := loop.manager.call(lambda: _tokens_to(tip))) is not None:
+        stored = writer.look_up(tip.namespace, tokens)
+        try:
+            is_done = _copy(loop, writer, tip, stored)
+        except PinError:
+            return False
+        if not writer.write():
+            return False
+        if is_done:
+            break
+    return True
+
+
+def _copy(loop: EngineLoop, writer: DiskWriter, tip: Span, stored: Stored) -> bool:
+    manager, handle = loop.manager, Handle(tip.namespace)
+    with manager.lock.mutex, contextlib.ExitStack() as stack:
+        if (held := manager.change(lambda _: exact_part(tip))) is None:
+            return True
+        if held.seqs:
+            return manager.change(lambda executor: writer.copy(executor, held, stored))
+        stack.callback(loop.release, handle)
+        return with_branch(
+            loop, handle, held.path_tokens(), lambda ex, b: writer.copy(ex, b.tip, stored)
+        )
+
+
+def _tokens_to(tip: Span) -> Tokens | None:
+    return held.path_tokens() if (held := exact_part(tip)) else None

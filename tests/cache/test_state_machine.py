@@ -1,0 +1,349 @@
+"""Requests, streams, edits, pins, evictions and faults in any order never give a wrong answer."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import llama_cpp
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from llamaprefix import ConsistencyError, EngineError, Llama, PinError
+from llamaprefix.engine.context import Engine
+from llamaprefix.scheduler.loop import THREAD_NAME
+from llamaprefix.testing import KINDS, tiny_model
+from tests.support import (
+    EOS,
+    MODELS,
+    QUIET,
+    TOLERANCE,
+    WAIT,
+    Fault,
+    Recorder,
+    cold,
+    text,
+    until,
+    wrapped,
+)
+
+N_CTX = 512
+GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
+Q8 = llama_cpp.GGML_TYPE_Q8_0
+SETTINGS = settings(
+    max_examples=int(os.environ.get("LLAMAPREFIX_EXAMPLES", "8")),
+    stateful_step_count=40,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+numbers = st.integers(0, 10**6)
+edits = st.tuples(
+    st.integers(0, 3),  # which chat
+    st.sampled_from(["grow", "grow", "grow", "repeat", "edit", "shorten", "cut", "branch", "new"]),
+    numbers,
+)
+views = st.sampled_from([{}, {}, {}, {"namespace": "b"}, {"store": False}, {"reuse": False}])
+ways = st.fixed_dictionaries({"has_hook": st.booleans(), "in_a_worker": st.booleans()})
+SEEN = Counter()  # what the machine has exercised, over all of one test's examples
+
+
+class Witness:
+    """Keeps the logits behind every sampled token, in the loop or outside it."""
+
+    def __init__(self):
+        self.samples = []
+
+    def on_report(self, report):
+        pass
+
+    def on_sample(self, tokens, logits, report):
+        self.samples.append((tokens.tolist(), logits.copy(), report))
+        SEEN["sampled on", threading.current_thread().name == THREAD_NAME] += 1
+
+
+class Traffic(RuleBasedStateMachine):
+    def __init__(self, kind, cache=None, tolerance=TOLERANCE, **settings):
+        super().__init__()
+        self.path, self.cache, self.settings = tiny_model(kind), cache or {}, settings
+        self.tolerance = tolerance
+        self.chats = [text(0, 90) + text(n, 30) for n in range(1, 5)]
+        self.streams, self.pins, self.llm = [], [], None
+        self.witness, self.workers = Witness(), ThreadPoolExecutor(4)
+
+    @initialize(
+        ram=st.sampled_from(["1GiB", 0, 150_000, 600_000]),
+        pool=st.sampled_from([None, 1024]),
+        n_batch=st.sampled_from([512, 48]),
+    )
+    def load(self, ram, pool, n_batch):
+        cache = {"ram": ram, "pool_tokens": pool, **self.cache}
+        self.llm = Llama(
+            self.path, n_ctx=N_CTX, n_batch=n_batch, prefix_cache=cache, **QUIET, **self.settings
+        )
+        self.llm._prefix_loaded.backend.witnesses.append(self.witness)
+
+    @precondition(lambda self: "directory" in self.cache)
+    @rule()
+    def restart(self):
+        state = self.llm.__getstate__()
+        self.llm.close()
+        self.llm, self.streams, self.pins = Llama.__new__(Llama), [], []
+        self.llm.__setstate__(state)
+        self.llm._prefix_loaded.backend.witnesses.append(self.witness)
+
+    def teardown(self):
+        self.workers.shutdown()
+        if self.llm is not None:
+            self.llm.close()
+
+    def prompt(self, edit):
+        index, how, n = edit
+        old, new = self.chats[index], text(n, 1 + n % 120)
+        cut = 1 + n % len(old)
+        self.chats[index] = {
+            "grow": old + new,
+            "repeat": old,
+            "edit": old[:cut] + new,
+            "shorten": old[:cut],
+            "cut": old[: cut // 4] + old[cut // 2 :] + new[:9],
+            "branch": self.chats[n % 4] + new,
+            "new": new,
+        }[how][: N_CTX - 12]
+        return list(self.chats[index])
+
+    def start(self, edit, options, *, has_hook=True, in_a_worker=False):
+        """A stream of tokens, whose logits are checked after the step."""
+        prompt = self.prompt(edit)
+        hook = [lambda _, logits: logits] if has_hook else None
+        chunks = self.llm.with_cache(**options)(
+            prompt, max_tokens=10, stream=True, logits_processor=hook, **GREEDY
+        )
+        read = partial(next, chunks, None)
+        while chunk := self.workers.submit(read).result(WAIT) if in_a_worker else read():
+            if self.chats[edit[0]] == prompt:
+                self.chats[edit[0]] = prompt = [*prompt, *chunk["choices"][0]["text"].encode()]
+            yield
+
+    def advance(self, stream, steps):
+        try:
+            for _ in range(steps):
+                next(stream, None)
+        except PinError:
+            assert self.pins
+
+    @rule(edit=edits, options=views, way=ways, steps=st.integers(1, 4))
+    def request(self, edit, options, way, steps):
+        self.advance(self.start(edit, options, **way), steps)
+
+    @rule(requests=st.lists(st.tuples(edits, views, st.booleans()), min_size=2, max_size=4))
+    def requests_at_once(self, requests):
+        streams = [self.start(edit, view, has_hook=has_hook) for edit, view, has_hook in requests]
+        for future in [self.workers.submit(self.advance, stream, 11) for stream in streams]:
+            future.result(WAIT)
+
+    @rule(edit=edits, options=views, way=ways)
+    def open_stream(self, edit, options, way):
+        self.streams.append(self.start(edit, options, **way))
+        self.advance(self.streams[-1], 1)
+
+    @precondition(lambda self: self.streams)
+    @rule(rounds=st.integers(1, 3))
+    def advance_streams_in_turn(self, rounds):
+        for stream in self.streams[-5:] * rounds:
+            self.advance(stream, 1)
+
+    @precondition(lambda self: self.streams)
+    @rule(n=numbers)
+    def close_stream(self, n):
+        self.streams.pop(n % len(self.streams)).close()
+
+    @rule(edit=edits, options=views, way=ways, nth=st.integers(0, 90), after=st.booleans())
+    def interrupted_request(self, edit, options, way, nth, after):
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Fault(nth, after=after, may_miss=True) as fault,
+        ):
+            self.advance(self.start(edit, options, **way), 3)
+            assert not fault.fired_on, "the interrupt was swallowed"
+        if fault.fired_on:
+            SEEN["fault on", fault.fired_on.name == THREAD_NAME] += 1
+
+    @rule(edit=edits, way=ways, code=st.sampled_from([1, 2]))
+    def failed_decode(self, edit, way, code):
+        def decode(real, ctx, batch):
+            return code if code == 1 else real(ctx, batch) or code
+
+        with wrapped("llama_decode", decode), contextlib.suppress(EngineError):
+            self.advance(self.start(edit, {}, **way), 1)
+
+    @rule(
+        edit=edits,
+        way=ways,
+        call=st.sampled_from(["set_data", "set_data_ext", "get_data", "get_data_ext"]),
+    )
+    def failed_copy(self, edit, way, call):
+        def truncated(real, ctx, data, size, *rest):
+            return real(ctx, data, size - 5, *rest)
+
+        self.request((0, "repeat", 0), {}, {}, 1)  # takes the engine back from any loaded state
+        with wrapped(f"llama_state_seq_{call}", truncated):
+            self.advance(self.start(edit, {}, **way), 2)
+
+    @rule(edit=edits)
+    def warm(self, edit):
+        with contextlib.suppress(PinError):
+            prompt = self.prompt(edit)
+            self.llm.prefix_cache.warm(prompt)
+            assert self.llm.prefix_cache.warm(prompt).cached_tokens == len(prompt)
+
+    @rule(index=st.integers(0, 3), length=st.integers(1, 150))
+    def pin(self, index, length):
+        prefix = self.chats[index][:length]
+        with contextlib.suppress(PinError):
+            self.pins.append((prefix, self.llm.prefix_cache.pin(prefix)))
+
+    @precondition(lambda self: self.pins)
+    @rule(n=numbers)
+    def release(self, n):
+        self.pins.pop(n % len(self.pins))[1].release()
+
+    @rule(index=st.integers(0, 3), n=numbers)
+    def forget(self, index, n):
+        prefix = self.chats[index][: 1 + n % 200]
+        self.llm.prefix_cache.forget(prefix)
+        assert self.llm.prefix_cache.lookup([*prefix, 1]).cached_tokens < len(prefix) or (
+            self.cache.get("shift")
+        )
+
+    @rule(edit=edits)
+    def look_up(self, edit):
+        prompt, before = self.prompt(edit), self.llm.prefix_cache.cells()
+        with contextlib.suppress(PinError):
+            assert self.llm.prefix_cache.lookup(prompt).cached_tokens < len(prompt)
+        assert self.llm.prefix_cache.cells() == before
+
+    @rule(edit=edits)
+    def save_and_load(self, edit):
+        recorder, reports = Recorder(), []
+        llm = self.llm.with_cache(on_report=reports.append)
+        with contextlib.suppress(PinError):
+            llm.eval(self.prompt(edit))
+            llm.load_state(llm.save_state())
+            llm.eval([65])
+            llm.sample(temp=0, **recorder.arguments)
+            if not reports[0].approximate:  # loaded state is stock's, and is never bit-exact
+                recorder.assert_cold(llm, max(self.tolerance, TOLERANCE))
+
+    @invariant()
+    def answers_equal_cold(self):
+        until(lambda: not self.llm._prefix_loaded.backend.loop._serving.locked())
+        samples, self.witness.samples = self.witness.samples, []
+        longest, expected = [], None
+        for tokens, logits, report in sorted(samples, key=lambda sample: sample[0], reverse=True):
+            if report.approximate:
+                assert self.cache.get("shift")
+                continue
+            if longest[: len(tokens)] != tokens:
+                longest, expected = tokens, cold(self.llm, tokens)
+            error = np.abs(logits - expected[len(tokens) - 1]).max()
+            assert error <= self.tolerance, f"the logits differ from cold by {error}"
+
+    @invariant()
+    def records_agree(self):
+        self.llm.prefix_cache.check()
+
+
+def run(kind, **options):
+    SEEN.clear()
+    run_state_machine_as_test(lambda: Traffic(kind, **options), settings=SETTINGS)
+    for what in itertools.product(["sampled on", "fault on"], [False, True]):
+        assert SEEN[what], f"never {what[0]} {'the loop' if what[1] else 'a caller'}'s thread"
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", MODELS)
+def test_any_traffic_equals_cold(kind, flash):
+    run(kind, flash_attn=flash)
+
+
+@pytest.mark.heals
+def test_any_traffic_equals_cold_with_a_small_window_cache(flash):
+    run("swa", flash_attn=flash, swa_full=False, n_ubatch=16)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", ["dense", "swa", "hybrid"])
+def test_any_traffic_equals_cold_with_quantised_state(kind):
+    # Rounding to 8 bits magnifies noise: stock differs from itself by 0.014 across batch shapes.
+    # One wrong token costs at least 0.09, and the test below allows no difference at all.
+    run(kind, tolerance=0.06, flash_attn=True, type_k=Q8, type_v=Q8)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [*((kind, {}) for kind in MODELS), ("swa", {"type_k": Q8, "type_v": Q8})],
+)
+def test_any_deterministic_traffic_equals_cold_bit_for_bit(kind, settings):
+    run(kind, cache={"deterministic": True}, tolerance=0, **settings)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("cache", [{"shift": True}, {"disk": "1MB"}], ids=["shift", "small"])
+def test_any_traffic_equals_cold_across_restarts(kind, cache, tmp_path):
+    run(kind, cache={"directory": tmp_path, **cache})
+
+
+@pytest.mark.heals
+def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
+    run("dense", cache={"shift": True}, flash_attn=flash)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("kind", "method", "broken", "noticed_as"),
+    [
+        (
+            "dense",
+            "restore_block",
+            lambda real: lambda e, seq, blob, stop: real(e, seq, blob, stop - 1),
+            ConsistencyError,
+        ),
+        (
+            "hybrid",
+            "save_checkpoint",
+            lambda real: lambda e, seq, room: _wipe(real(e, seq, room)),
+            AssertionError,
+        ),
+    ],
+    ids=["a cell short", "a wiped checkpoint"],
+)
+def test_the_machine_notices_a_broken_executor(monkeypatch, kind, method, broken, noticed_as):
+    monkeypatch.setattr(Engine, method, broken(getattr(Engine, method)))
+    with pytest.raises((noticed_as, EngineError)) as caught:
+        run(kind)
+    assert not str(caught.value).startswith("never")
+
+
+def _wipe(blob):
+    if blob is not None:
+        blob[-4000:] = 0
+    return blob
