@@ -34,7 +34,7 @@ from llamaprefix.serve.app import make_app
 from llamaprefix.serve.gate import Rules
 from llamaprefix.serve.service import LocalService
 
-_USERS, _REPLY, _QUESTION, _WAVES, _N_CTX = 32, 128, 20, 9, 256
+_USERS, _REPLY, _QUESTION, _WAVES, _N_CTX = 32, 128, 20, 7, 256
 _SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 _BARE = "a bare loop"
 Chats = list[list[Any]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -49,7 +48,7 @@ class CacheLock:
             self._waiters.discard(operation)
 
     def acquire(self) -> None:
-        """Take `mutex`, as a waiter whom `let_others_in` knows of."""
+        """Take `mutex`, as a waiter whom `is_wanted` knows of."""
         waiter = object()
         try:
             self._waiters.add(waiter)
@@ -57,10 +56,9 @@ class CacheLock:
         finally:
             self._waiters.discard(waiter)
 
-    def let_others_in(self) -> None:
-        """Call it between two operations. Python's locks are not fair to those who wait."""
-        if self._waiters or forking.forks_waiting:
-            time.sleep(1e-4)
+    def is_wanted(self) -> bool:
+        """Whether another thread is waiting for it."""
+        return bool(self._waiters or forking.forks_waiting)
 
     def after_fork(self) -> None:
         self._waiters.clear()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, Protocol
@@ -80,7 +81,8 @@ class Backend:
         else:
             atexit.unregister(self._at_exit)
             try:
-                self._finish_writing()
+                if not sys.is_finalizing():  # else it was done at exit, and imports now fail
+                    self._finish_writing()
             finally:
                 self.manager.close()
                 then()

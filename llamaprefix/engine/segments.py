@@ -17,6 +17,7 @@ _SPECIAL = (
 )
 _MARKUP = re.compile(rb"<[^<>\s]{1,64}>|\[[^\[\]\s]{1,64}\]")
 _LEAST_BYTES = 256
+_UsualPiece = ctypes.c_char * 32
 
 
 def safe_cuts(vocab: api.llama_vocab_p) -> frozenset[bytes]:
@@ -53,7 +54,9 @@ def segments(text: bytes, cuts: frozenset[bytes]) -> Iterator[bytes]:
 
 def piece_of(vocab: api.llama_vocab_p, token: int, special: bool) -> bytes:
     """Stock asks for 32 bytes, and returns what its buffer held before if the piece is longer."""
-    size = -api.llama_token_to_piece(vocab, token, ctypes.create_string_buffer(1), 0, 0, special)
-    piece = ctypes.create_string_buffer(size)
-    api.llama_token_to_piece(vocab, token, piece, size, 0, special)
-    return piece.raw
+    piece = _UsualPiece()
+    size = api.llama_token_to_piece(vocab, token, piece, len(piece), 0, special)
+    if size < 0:
+        piece = ctypes.create_string_buffer(-size)
+        size = api.llama_token_to_piece(vocab, token, piece, len(piece), 0, special)
+    return piece.raw[:size]

@@ -34,8 +34,9 @@ def _request(place: str, value: Any) -> Logged:
     body = _unwrapped(place, {"messages": value} if isinstance(value, list) else value)
     if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
         raise ValueError(f"{place} must be an object with 'messages' or 'prompt'")
-    if not isinstance(body.get("cache_salt"), str | None):
-        raise ValueError(f"{place}: 'cache_salt' must be a string")
+    for name, kind, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
+        if not isinstance(body.get(name), kind | None):
+            raise ValueError(f"{place}: '{name}' must be {noun}")
     prompt, tools = one_prompt(body.get("prompt")), None
     if is_chat := bool(body.get("messages")):
         messages, tools = chat_in(place, body, first=0)  # as a diagnosis numbers them

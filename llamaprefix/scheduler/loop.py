@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
+from functools import partial
 
 from llamaprefix import forking
 from llamaprefix.cache.manager import KVCacheManager
@@ -24,6 +25,7 @@ log = logging.getLogger("llamaprefix")
 
 THREAD_NAME = "llamaprefix-loop"
 _POLL_SECONDS = 0.005  # while there are requests, but none can run
+_YIELD_SECONDS = 1e-4  # locks aren't fair, so the loop pauses for a thread that wants its lock
 _RESTORE_TRIES = 3
 
 
@@ -141,8 +143,12 @@ class EngineLoop:
             if not self._caller_may_step():
                 self._submit(request)
                 return True
-            self.manager.call(lambda: self._runner.run(self.scheduler.schedule_alone(request)))
+            self.manager.call(partial(self._step_alone, request))
         return False
+
+    def _step_alone(self, request: Request) -> None:
+        self._runner.run(self.scheduler.schedule_alone(request))
+        self._runner.deliver()
 
     def _caller_may_step(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()
@@ -166,7 +172,8 @@ class EngineLoop:
             try:
                 self._thread = threading.current_thread()
                 while (delay := self.step()) is not None:
-                    self.manager.lock.let_others_in()
+                    if self.manager.lock.is_wanted():
+                        time.sleep(_YIELD_SECONDS)
                     self._wait(delay)
             finally:
                 self._thread = None
@@ -185,12 +192,18 @@ class EngineLoop:
             _pause(self._take_all())
         now = self._clock()
         self._take_commands()
-        if (delay := self.scheduler.delay(now)) > 0:
+        delay = self.scheduler.delay(now)
+        if delay > 0 or self.scheduler.waiting:
+            self._runner.deliver()
+        if delay > 0:
             return delay
         if not (scheduled := self.scheduler.schedule(now)):
+            self._runner.deliver()
             return _POLL_SECONDS if self.scheduler else None
         self._runner.run(scheduled)
         self.scheduler.step_seconds = self._clock() - now
+        if self.manager.lock.is_wanted():
+            self._runner.deliver()
         return 0.0 if self.scheduler else None
 
     def _take_commands(self) -> None:
@@ -218,6 +231,7 @@ class EngineLoop:
 
     def _take(self, requests: list[Request]) -> list[Request]:
         """Remove them from the scheduler. Returns those whose callers are waiting for an output."""
+        self._runner.deliver()
         for request in requests:
             self.scheduler.remove(request)
         with_callers = Status.PAUSED, Status.WAITING_FOR_DISK, Status.FINISHED

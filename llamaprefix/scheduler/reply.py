@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 FinishReason = Literal["stop", "length"]
+_EVERY_BYTE = frozenset(range(256))  # an empty stop string is found before any
 
 
 class Reply:
@@ -25,6 +26,7 @@ class Reply:
         self.finish_reason: FinishReason | None = None
         self._piece_of = piece_of
         self._stops = stops
+        self._openers = frozenset(stop[0] for stop in stops) if all(stops) else _EVERY_BYTE
         self._decode = codecs.getincrementaldecoder("utf-8")(errors="ignore").decode
         self._chunks: list[str] = []
         self._held: list[bytes] = []  # pieces in which a stop string may have begun
@@ -38,6 +40,9 @@ class Reply:
         if (piece := self._piece_of(token)) is None:
             return self.finish("stop")
         self.n_tokens += 1
+        is_last = self.n_tokens >= self.max_tokens
+        if piece and not (self._held or is_last) and self._openers.isdisjoint(piece):
+            return self._as_text([piece])  # most tokens
         self._held.append(piece)
         count = len(self._held)
         if self._stops:
@@ -46,7 +51,7 @@ class Reply:
                 self._cut_at(min(starts))
                 return self.finish("stop")
             count = self._count_within(len(held) - max(_overlap(held, s) for s in self._stops))
-        return self.finish("length") if self.n_tokens >= self.max_tokens else self._release(count)
+        return self.finish("length") if is_last else self._release(count)
 
     def finish(self, reason: FinishReason) -> list[str]:
         self.finish_reason = reason
@@ -65,10 +70,11 @@ class Reply:
         self._held = [*whole, self._held[count][: n_bytes - sum(map(len, whole))]]
 
     def _release(self, count: int) -> list[str]:
-        chunks = [
-            text for piece in self._held[:count] if (text := self._decode(piece)) or not piece
-        ]
-        del self._held[:count]
+        pieces, self._held = self._held[:count], self._held[count:]
+        return self._as_text(pieces)
+
+    def _as_text(self, pieces: list[bytes]) -> list[str]:
+        chunks = [text for piece in pieces if (text := self._decode(piece)) or not piece]
         self._chunks += chunks
         return chunks
 

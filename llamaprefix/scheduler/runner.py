@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
 
 from llamaprefix.cache.executor import Decoding
 from llamaprefix.cache.manager import KVCacheManager
@@ -15,12 +18,14 @@ from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
+_NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
 
 class Runner:
     """Decodes what the scheduler has chosen, and takes each request one step on.
 
-    It owns only its estimate of the prefill's speed. Only the engine loop calls it.
+    It owns the outbox. A streamed token waits there until the next decode begins, since a reader
+    that woke any sooner would compete with the loop for the GIL. Only the engine loop calls it.
     """
 
     def __init__(
@@ -30,12 +35,13 @@ class Runner:
         self._manager = manager
         self._scheduler = scheduler
         self._clock = clock
+        self._outbox: list[tuple[Request, Output]] = []
         self._tiles = 1  # how many fit in a chunk's time
 
     def run(self, requests: list[Request]) -> None:
         for request in requests:
             if not request.remaining:  # a warm-up that was cached whole
-                self._advance(request, None)
+                self._advance(request, _NO_ROWS)
         requests = [request for request in requests if request.status is Status.RUNNING]
         chunk = None
         if len(self._scheduler.running) > 1:
@@ -46,52 +52,62 @@ class Runner:
             self._decode(batch)
         self.decoding = []
 
+    def deliver(self) -> None:
+        """Empty the outbox. Call it before anything but a decode that may take time."""
+        outbox, self._outbox = self._outbox, []
+        for request, output in outbox:
+            request.outputs.put(output)
+
     def fail(self, request: Request, error: BaseException) -> None:
         self._scheduler.remove(request)
-        request.status = Status.FINISHED
-        request.outputs.put(Output(request.status, request.n_computed, request.tokens, (), error))
+        self._send(request, Status.FINISHED, error=error)
 
     def _decode(self, batch: Batch) -> None:
         requests, length = batch
         parts = [_part(request, length) for request in requests]
+        self.deliver()
         started = time.perf_counter()
         logits = self._manager.decode(parts)
         seconds = time.perf_counter() - started
         if length >= TILE and len(requests) == 1:
             self._tiles = max(1, int(CHUNK_SECONDS / seconds * length / TILE))
-        for request, rows in zip(requests, logits, strict=True):
-            start = request.n_computed
-            request.n_computed += length
-            if start < request.n_prompt:
-                request.prefill_seconds += seconds
-            try:
-                if request.on_rows is not None:
-                    request.on_rows(start, rows)
-                self._advance(request, rows[-1] if len(rows) else None)
-            except Exception as error:  # as from a grammar, which is this request's own
-                self.fail(request, error)
+        # Sampling sweeps the CPU's caches, so the bookkeeping is quicker in a pass of its own.
+        for work in (partial(self._take_logits, length, seconds), self._advance):
+            for request, rows in zip(requests, logits, strict=True):
+                try:
+                    if request.status is Status.RUNNING:
+                        work(request, rows)
+                except Exception as error:  # as from a grammar, which is this request's own
+                    self.fail(request, error)
 
-    def _advance(self, request: Request, logits: Logits | None) -> None:
-        """Act on the logits after the request's last computed token."""
-        if request.remaining:
+    def _take_logits(self, length: int, seconds: float, request: Request, rows: Logits) -> None:
+        start = request.n_computed
+        request.n_computed += length
+        if start < request.n_prompt:
+            request.prefill_seconds += seconds
+        if request.on_rows is not None:
+            request.on_rows(start, rows)
+        if request.sample is not None and not request.remaining:
+            request.append(request.sample(request.tokens, rows[-1]))
+
+    def _advance(self, request: Request, rows: Logits) -> None:
+        """Tell the caller what it needs to know of the step, and finish or pause the request."""
+        if request.reply is not None and len(rows):
+            self._extend_reply(request, rows[-1])
+        elif request.remaining:
             # One that has lost work goes on to its end, or two could undo each other forever.
             if request.reports_progress and not request.handle.lost_work:
                 self._send(request, Status.PAUSED)
-        elif request.reply is None:
-            request.logits = None if logits is None else logits.copy()
+        else:
+            request.logits = rows[-1].copy() if len(rows) else None
             self._send(request, Status.FINISHED)
             request.status = Status.PAUSED  # its handle keeps the place, for the next `eval`
-        else:
-            assert logits is not None
-            self._generate(request, logits)
 
-    def _generate(self, request: Request, logits: Logits) -> None:
+    def _extend_reply(self, request: Request, logits: Logits) -> None:
         reply = request.reply
-        assert reply is not None and request.sample is not None
+        assert reply is not None
         is_first = request.n_computed == request.n_prompt
-        token = request.sample(request.tokens, logits)
-        texts = reply.add(token)
-        request.append(token)
+        texts = reply.add(request.tokens.item(-1))
         if reply.finish_reason is not None:
             request.logits = logits.copy()
             self._scheduler.remove(request)
@@ -110,10 +126,18 @@ class Runner:
         is_shared = len(self._scheduler.running) > 1
         return is_read_at_once or (is_shared and request.outputs.qsize() < RUN_AHEAD)
 
-    def _send(self, request: Request, status: Status, texts: Sequence[str] = ()) -> None:
+    def _send(
+        self,
+        request: Request,
+        status: Status,
+        texts: Sequence[str] = (),
+        error: BaseException | None = None,
+    ) -> None:
+        output = Output(status, request.n_computed, request.tokens, texts, error)
+        self._outbox.append((request, output))
         if status is not Status.RUNNING:
             request.status, request.since = status, self._clock()
-        request.outputs.put(Output(status, request.n_computed, request.tokens, texts))
+            self.deliver()
 
 
 def _part(request: Request, length: int) -> Decoding:
