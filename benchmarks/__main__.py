@@ -13,8 +13,10 @@ from benchmarks import (
     chart,
     counts,
     disk,
+    drafts,
     eviction,
     explaining,
+    lookahead,
     loop,
     overhead,
     peers,
@@ -31,6 +33,7 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "lone": batching.lone_caller,
     "burst": batching.burst,
     "gap": batching.worst_gap,
+    "lookahead": lookahead.everything,
     "token": overhead.each_token,
     "planning": lambda _: overhead.planning(),
     "tokenizing": overhead.tokenizing,
@@ -47,7 +50,12 @@ _OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {
     "eviction": eviction.on_a_trace,
     "fleets": replicas.fleets,
 }
-_OF_LOG = {"explain": explaining.against_a_real_run}
+_OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
+    "explain": lambda _, log, __: explaining.against_a_real_run(log),
+    "drafts": lambda setup, log, _: drafts.against_no_drafts(setup, log),
+    "drafts-replay": lambda _, log, server: drafts.replay(log, server),
+    "drafts-race": drafts.against_llama_server,
+}
 _OF_SERVER = {"loop": loop.many_users}  # these race llama-server too, if it is given
 _NAMES = (
     f"peers ({', '.join(peers.catalogue(Path()))}), "
@@ -100,7 +108,7 @@ def main(
         elif trace and name in _OF_TRACE:
             met += _OF_TRACE[name](trace) or ()
         elif agent_log and name in _OF_LOG:
-            met += _OF_LOG[name](agent_log)
+            met += _OF_LOG[name](setup, agent_log, programs.get(LLAMA_SERVER))
         else:
             met += _PARTS[name](setup) or ()
     raise typer.Exit(0 if all(met) else 1)

@@ -34,6 +34,7 @@ class Setup:
     shift: bool = False
     folder: Path | None = None  # for state that outlives the process
     cache: dict[str, Any] = field(default_factory=dict)  # more of our own settings
+    options: tuple[str, ...] = ()  # more of a server's
     from_worker: bool = False  # a lone request is not sent from the main thread
 
 

@@ -26,6 +26,7 @@ from llama_cpp import llama_cpp as api
 import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, OURS, Setup
+from benchmarks.lookahead import wait_for_lookahead
 from benchmarks.script import Script
 from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
@@ -44,7 +45,8 @@ Chats = list[list[Any]]
 class _Decode:
     seconds: float
     sequences: frozenset[int]
-    n_tokens: int
+    has_logits: frozenset[int]
+    is_step: bool  # every token has logits, which in a prefill only the last has
 
 
 @dataclass(frozen=True)
@@ -59,17 +61,16 @@ class _Wave:
     @property
     def full_steps(self) -> float:
         """The share of generation steps that hold every request which is generating."""
-        left: dict[int, int] = {}  # of a reply, from the end of its prompt's last batch of several
-        full = steps = 0
+        steps = [decode for decode in self.decodes if decode.is_step]
+        last = {seq: decode for decode in steps for seq in decode.sequences}
+        generating: set[int] = set()
+        full = 0
         for decode in self.decodes:
-            if decode.n_tokens > len(decode.sequences):
-                left |= dict.fromkeys(decode.sequences, _REPLY - 1)
-                continue
-            steps += 1
-            full += decode.sequences >= {seq for seq, count in left.items() if count > 0}
-            for seq in decode.sequences:
-                left[seq] = left.get(seq, _REPLY) - 1
-        return full / steps
+            if decode.is_step:
+                full += decode.sequences >= generating
+            generating |= decode.has_logits
+            generating -= {seq for seq in decode.sequences if last.get(seq) is decode}
+        return full / len(steps)
 
 
 class _Host:
@@ -84,7 +85,7 @@ class _Host:
             n_gpu_layers=setup.gpu_layers,
             flash_attn=True,
             verbose=False,
-            prefix_cache={"parallel": _USERS, "pool_tokens": _USERS * _N_CTX},
+            prefix_cache={"parallel": _USERS, "pool_tokens": _USERS * _N_CTX, **setup.cache},
         )
         self._threads = ThreadPoolExecutor(_USERS)
         self._decodes: list[_Decode] = []
@@ -99,8 +100,16 @@ class _Host:
         return int(listener.getsockname()[1])
 
     def decodes(self) -> list[_Decode]:
+        """Those of the wave that has just ended. Lookahead's come after its last step."""
         decodes, self._decodes = self._decodes, []
+        while decodes and not decodes[-1].has_logits:
+            decodes.pop()
         return decodes
+
+    def rest(self) -> None:
+        """Let lookahead finish, so that it takes no time from the next contestant."""
+        wait_for_lookahead(self._llm)
+        self._decodes = []
 
     def in_process(self, chats: Chats) -> _Wave:
         def read(chat: list[Any]) -> None:
@@ -133,8 +142,12 @@ class _Host:
     def _timed(self, decode: Any, ctx: Any, batch: Any) -> Any:
         started, code = time.perf_counter(), decode(ctx, batch)
         api.llama_synchronize(ctx)
-        sequences = frozenset(batch.seq_id[index][0] for index in range(batch.n_tokens))
-        self._decodes.append(_Decode(time.perf_counter() - started, sequences, batch.n_tokens))
+        rows = [(batch.seq_id[index][0], batch.logits[index]) for index in range(batch.n_tokens)]
+        sequences, wanted = frozenset(seq for seq, _ in rows), [seq for seq, row in rows if row]
+        seconds = time.perf_counter() - started
+        self._decodes.append(
+            _Decode(seconds, sequences, frozenset(wanted), len(wanted) == len(rows))
+        )
         return code
 
 
@@ -179,9 +192,11 @@ def _over_http(port: int, chats: Chats) -> float:
 def _entrants(
     stack: contextlib.ExitStack, setup: Setup, llama_server: Path | None
 ) -> dict[str, Callable[[Chats], _Wave]]:
-    def host() -> Callable[..., Any]:
+    def host(**cache: bool) -> Callable[..., Any]:
         spawn = multiprocessing.get_context("spawn")
-        process = stack.enter_context(ProcessPoolExecutor(1, spawn, _start, (setup,)))
+        process = stack.enter_context(
+            ProcessPoolExecutor(1, spawn, _start, (replace(setup, cache=cache),))
+        )
         process.submit(_call, "decodes").result()
         return lambda *arguments: process.submit(_call, *arguments).result()
 
@@ -191,12 +206,18 @@ def _entrants(
         stack.callback(server.close)
         return lambda chats: _Wave(_over_http(server.port, chats), [])
 
-    served = host()
+    served = host(draft=True, lookahead=True)  # the server's defaults
     port = served("listen")
+
+    def over_http(chats: Chats) -> _Wave:
+        wave = _Wave(_over_http(port, chats), served("decodes"))
+        served("rest")
+        return wave
+
     entrants: dict[str, Callable[[Chats], _Wave]] = {
         _BARE: partial(host(), "bare"),
         OURS: partial(host(), "in_process"),
-        OUR_SERVER: lambda chats: _Wave(_over_http(port, chats), served("decodes")),
+        OUR_SERVER: over_http,
     }
     for flash in (False, True) if llama_server else ():
         entrants[f"{LLAMA_SERVER}, flash attention {'on' if flash else 'off'}"] = peer(flash)

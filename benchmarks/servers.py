@@ -55,6 +55,7 @@ class Server:
             command = [program, *_llama_server(setup, self.port, token_bytes)]
             command += ["--slot-save-path", setup.folder] if self._slot else []
             command += ["--slot-prompt-similarity", 0] if name == SLOTS_IN_TURN else []
+        command += setup.options
         log = Path(self._scratch.name, "log")
         with log.open("w") as output:
             self._process = subprocess.Popen(map(str, command), stdout=output, stderr=output)  # type: ignore[call-overload]
@@ -72,6 +73,16 @@ class Server:
         replies = sum(len(request.reply) - 1 for request in wave)
         return Result(self._prompt_tokens() - before + replies, seconds, arrivals)
 
+    def post(self, path: str, body: object) -> Any:
+        with self._open(path, body) as reply:
+            return json.load(reply)
+
+    def stream(self, body: object) -> Iterator[Any]:
+        with self._open("/v1/chat/completions", body) as reply:
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line[6:])
+
     def close(self) -> int:
         self._process.terminate()
         _, self._process.returncode, usage = os.wait4(self._process.pid, 0)
@@ -81,14 +92,10 @@ class Server:
     def _send(self, request: Request) -> Iterator[Any]:
         if self._slot is not None and self._slot.exists():
             self._move_slot("restore")
-        with self._open("/v1/chat/completions", request.arguments) as reply:
-            for line in reply:
-                if line.startswith(b"data: {"):
-                    yield json.loads(line[6:])
+        yield from self.stream(request.arguments)
 
     def _move_slot(self, action: str) -> None:
-        with self._open(f"/slots/0?action={action}", {"filename": _SLOT_FILE}) as reply:
-            reply.read()
+        self.post(f"/slots/0?action={action}", {"filename": _SLOT_FILE})
 
     def _prompt_tokens(self) -> int:
         """A server's own count, since its calls to llama.cpp can't be watched from outside."""
@@ -116,6 +123,8 @@ def _ours(setup: Setup, port: int) -> list[object]:
         *("--n-ctx", setup.n_ctx, "--n-threads", setup.threads, "--ram", setup.budget),
         *("--n-gpu-layers", setup.gpu_layers, "--flash-attn" if setup.flash else "--no-flash-attn"),
         *("--pool-tokens", setup.n_ctx * (setup.slots if setup.flash else 1)),
+        # Scripted replies repeat one word, which drafts would guess, and others run in our pauses.
+        *("--no-draft", "--no-lookahead"),
         *(["--shift"] if setup.shift else []),
         *(["--directory", setup.folder] if setup.folder else []),
     ]

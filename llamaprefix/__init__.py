@@ -18,7 +18,7 @@ from llamaprefix.errors import (
     StateError,
     StoreError,
 )
-from llamaprefix.report import Cell, Reason, Report, Stats
+from llamaprefix.report import Cell, Reason, Report, Score, Stats
 
 __all__ = [
     "AsyncLlama",
@@ -39,6 +39,7 @@ __all__ = [
     "Reason",
     "Report",
     "SamplingError",
+    "Score",
     "StateError",
     "Stats",
     "StoreError",

@@ -38,6 +38,8 @@ class CacheConfig:
     shift: bool = False
     overflow: Literal["error", "trim"] = "error"
     deterministic: bool = False
+    draft: bool = False
+    lookahead: bool = False
 
     def __post_init__(self) -> None:
         parse_size("ram", self.ram)
@@ -51,8 +53,8 @@ class CacheConfig:
             count = getattr(self, name)
             if count is not None and not (type(count) is int and 0 < count <= most):
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {count!r}")
-        require_flag("shift", self.shift)
-        require_flag("deterministic", self.deterministic)
+        for name in ("shift", "deterministic", "draft", "lookahead"):
+            require_flag(name, getattr(self, name))
         if self.overflow not in ("error", "trim"):
             raise ConfigError(f"overflow must be 'error' or 'trim', not {self.overflow!r}")
         if self.deterministic and self.parallel not in (None, 1):

@@ -76,6 +76,7 @@ class Report(_Diagnosable):
     ram_tokens: int = 0
     disk_tokens: int = 0
     shift_tokens: int = 0
+    lookahead_tokens: int = 0
     approximate: bool = False
     prompt_text: str = ""
     cached_text: str = ""
@@ -98,6 +99,7 @@ class Report(_Diagnosable):
             "from RAM": self.ram_tokens,
             "from disk": self.disk_tokens,
             "shifted": self.shift_tokens,
+            "of them decoded ahead": self.lookahead_tokens,
         }
         notes = [f"{count:,} {source}" for source, count in sources.items() if count]
         if self.approximate:
@@ -126,11 +128,23 @@ class Stats:
     memory_capacity: int
     disk_bytes: int
     disk_capacity: int
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    lookahead_tokens: int = 0
 
     @property
     def hit_rate(self) -> float:
         """The share of prompt tokens that were reused."""
         return self.cached_tokens / max(1, self.cached_tokens + self.decoded_tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """How likely the model finds one continuation of a prompt."""
+
+    logprob: float
+    token_logprobs: tuple[float, ...]
+    is_greedy: bool  # greedy decoding would have written it
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ import pytest
 from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as Stock
 
+from llamaprefix.scheduler import drafts
+from llamaprefix.scheduler.drafts import BatchCosts
 from llamaprefix.testing import KINDS, tiny_model
 
 TOLERANCE = 0.01
@@ -165,6 +167,22 @@ class Fault:
         if self._after:
             real(*args)
         raise self._error
+
+
+def costing(monkeypatch, further_token):
+    """Have drafts chosen as if each further token of a batch cost that share of a step.
+
+    A tiny model's real steps are too quick for any guess to pay.
+    """
+    monkeypatch.setattr(BatchCosts, "__bool__", lambda costs: True)
+    monkeypatch.setattr(BatchCosts, "note", lambda *_: None)
+    monkeypatch.setattr(BatchCosts, "of", lambda _, n: n and 1 + further_token * (n - 1))
+    monkeypatch.setattr(drafts, "GUESSING_SHARE", 10**6)
+
+
+def looked_ahead(llm):
+    """Wait until lookahead has nothing left to do."""
+    until(lambda: llm._prefix_loaded.backend.lookahead.is_done)
 
 
 @functools.cache

@@ -43,6 +43,7 @@ class Decoding:
     start: int
     tokens: Tokens
     rows: int  # so many of the last tokens ask for logits
+    is_draft: bool = False  # all tokens but the first are guesses
 
 
 class Executor:
@@ -90,16 +91,28 @@ class Executor:
             self.tree.add_refs(locked, -1)
 
     def decode(self, parts: list[Decoding]) -> list[Logits]:
-        """Parts of one length, in one batch."""
+        """Parts of one length, in one batch. Their cells are provisional until `commit`."""
         self.decoding = parts
-        logits = self.engine.decode([Run(p.branch.seq, p.start, p.tokens, p.rows) for p in parts])
-        for part in parts:
-            self.state.decode(part.branch, part.handle, part.tokens)
+        return self.engine.decode([Run(p.branch.seq, p.start, p.tokens, p.rows) for p in parts])
+
+    def commit(self, counts: list[int]) -> None:
+        """Enter so many tokens of each part in the tree, and `seq_rm` the rest."""
+        for part, count in zip(self.decoding, counts, strict=True):
+            branch = part.branch
+            if count == len(part.tokens):
+                self.state.decode(branch, part.handle, part.tokens)
+            elif self.engine.seq_rm(branch.seq, part.start + count):
+                self.state.decode(branch, part.handle, part.tokens[:count])
+            else:
+                self.abandon(branch)
         self.decoding = []
         if not self.state.token_bytes:
-            branch = parts[0].branch
             self.state.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
-        return logits
+
+    def abandon(self, branch: Branch) -> None:
+        """Keep the way to the branch's checkpoints, but not its window or recurrent state."""
+        self.save_blocks(branch, 0, branch.length)
+        self.drop(branch)
 
     def swap_out(self, branch: Branch) -> None:
         self.save(branch, 0)
@@ -119,7 +132,7 @@ class Executor:
         if branch is None or branch.seq == 0:
             return branch
         self.unsure.add(0)
-        self.engine.seq_cp(branch.seq, 0, 0, -1)
+        self.engine.fork(branch.seq, 0, -1)
         moved = self.state.fork(branch, 0, branch.length)
         self.unsure.remove(0)
         self.drop(branch)
@@ -227,7 +240,7 @@ class Executor:
                 return self.state.open(seq, handle.namespace)
             case Fork(source, seq, length):
                 self.unsure.add(seq)
-                self.engine.seq_cp(source.seq, seq, 0, length)
+                self.engine.fork(source.seq, seq, length)
                 if self.memory.window_cells([length]):
                     self.engine.own_window(seq)
                 return self.state.fork(source, seq, length)

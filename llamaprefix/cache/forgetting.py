@@ -19,6 +19,8 @@ def forget(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
         removed = _forget_held(executor, namespace, prefix)
         if manager.recent_chats is not None:
             manager.recent_chats.purge()
+        if manager.history is not None:  # it doesn't know whose text is whose
+            manager.history.forget(namespace)
         return removed, executor.tree.match(namespace, prefix).length
 
     def shorten(blob: Blob, start: int, end: int) -> Blob:

@@ -24,12 +24,12 @@ class CacheLock:
         self.mutex = forking.fork_safe_lock(forking.Order.CACHE)
         self.is_held_here: Callable[[], bool] = self.mutex._is_owned  # type: ignore[attr-defined]
         self._waiters: set[object] = set()
-        self._is_busy = False
+        self.is_busy = False
         forking.reset_after_fork(self)
 
     def interrupts_an_operation(self) -> bool:
         """Whether the caller is a signal handler or a finalizer that runs inside `run`."""
-        return self._is_busy and self.is_held_here()
+        return self.is_busy and self.is_held_here()
 
     def run(self, operation: Callable[[], T]) -> T:
         if self.interrupts_an_operation():
@@ -40,10 +40,10 @@ class CacheLock:
             with self.mutex:
                 self._waiters.discard(operation)
                 try:
-                    self._is_busy = True
+                    self.is_busy = True
                     return operation()
                 finally:
-                    self._is_busy = False
+                    self.is_busy = False
         finally:
             self._waiters.discard(operation)
 

@@ -19,11 +19,12 @@ from llamaprefix.cache.lock import CacheLock
 from llamaprefix.cache.pins import PinnedPrefix, Pins
 from llamaprefix.cache.reporting import Findings, Prompt, Reporter
 from llamaprefix.core.branch import Handle
-from llamaprefix.core.plan import Demand, Plan
+from llamaprefix.core.ngrams import LONGEST_MATCH, History
+from llamaprefix.core.plan import Demand, Plan, Take
 from llamaprefix.core.planner import LEAST_SHARED, Planner, checkpoints_for
 from llamaprefix.core.policy import Policy
 from llamaprefix.core.shifting import RecentChats
-from llamaprefix.core.span import Blob, Span
+from llamaprefix.core.span import SPAN_BYTES, Blob, Span
 from llamaprefix.core.state import CacheState, Pool
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Engine, Logits
@@ -35,6 +36,8 @@ from llamaprefix.store.ram import RamTier
 log = logging.getLogger("llamaprefix")
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_HISTORY_SHARE, _MOST_HISTORY = 32, 64 * 1024**2  # of the RAM budget, for the text to draft from
 
 
 @dataclass(eq=False)
@@ -70,9 +73,10 @@ def _changes(
 class KVCacheManager:
     """Knows which token is in every KV cell, and puts a request's longest cached prefix in place.
 
-    It owns the radix tree, the cell table, the RAM tier, the pins and the queue to the disk. A
-    request holds a `Handle`, and goes through `plan`, `acquire`, any number of `decode`s, and
-    `release`. Between two calls a handle's branch may be swapped out; planning again restores it.
+    It owns the radix tree, the cell table, the RAM tier, the pins, the text to draft from and the
+    queue to the disk. A request holds a `Handle`, and goes through `plan` and `acquire`, then
+    `decode` and `commit` any number of times, and `release`. Between two steps a handle's branch
+    may be swapped out; planning again restores it.
 
     Its methods are not thread-safe, and must run inside `call`, which takes the lock and first
     recovers from any change that was cut short. The exceptions say so.
@@ -88,12 +92,16 @@ class KVCacheManager:
         ram_bytes: int,
         disk: DiskTier | None = None,
         shift: bool = False,
+        draft: bool = False,
     ) -> None:
         self.engine = engine
         self.memory = pool.memory
         self.n_ctx = n_ctx
         self.lock = CacheLock()
-        self.executor = Executor(engine, RamTier(pool, ram_bytes, Policy()))
+        self.ram_bytes = ram_bytes
+        history_bytes = min(ram_bytes // _HISTORY_SHARE, _MOST_HISTORY) if draft else 0
+        self.history = History(history_bytes) if draft else None
+        self.executor = Executor(engine, RamTier(pool, ram_bytes - history_bytes, Policy()))
         self.pins = Pins()
         self.reporter = Reporter(self, reader)
         self.writer = DiskWriter(disk) if disk else None
@@ -114,7 +122,7 @@ class KVCacheManager:
         def once_sound() -> T:
             if self.is_closed:
                 raise ClosedError
-            if self._was_cut_short:
+            if self._was_cut_short or self.executor.decoding:
                 self._recover()
             while self._released:
                 self._retire(self._released.popleft())
@@ -179,10 +187,29 @@ class KVCacheManager:
         """Choose where `decode` will save the window or recurrent state of a long prefill."""
         branch = handle.resident()
         assert branch is not None
-        if handle.store and (self.executor.ram.budget or self.writer):
+        if handle.is_lookahead:
+            if 2 * self.engine.sizes(branch.seq)[1] < self.executor.ram.free_bytes:
+                handle.checkpoints = {length: False}
+        elif handle.store and (self.executor.ram.budget or self.writer):
             handle.checkpoints = checkpoints_for(branch.length, length, parting, stable, self.n_ctx)
             if branch.length == parting >= LEAST_SHARED:
                 self.executor.checkpoint(branch)
+
+    def is_harmless(self, handle: Handle, plan: Plan) -> bool:
+        """Whether `plan` moves no running request, and all that it moves fits in free RAM."""
+        leaving = {step.branch: 0 for step in plan.swap_outs}
+        taken = plan.start
+        if isinstance(taken, Take) and taken.length < taken.branch.length:
+            is_left_behind = taken.branch.tip.used == handle.access.previous  # by its own chat
+            leaving |= {} if is_left_behind else {taken.branch: taken.length}
+        needed = 0.0
+        for branch, kept in leaving.items():
+            unsaved = (s for s in branch.tip.ancestry() if s.end > kept and not s.block)
+            needed += sum(len(s.tokens) * self.state.token_bytes + 2 * SPAN_BYTES for s in unsaved)
+            needed += 0 if branch.tip.checkpoint else self.engine.sizes(branch.seq)[1]
+        return needed <= self.executor.ram.free_bytes and not any(
+            map(self.state.is_active, leaving)
+        )
 
     def can_continue(self, handle: Handle, length: int, cells: int) -> bool:
         """Whether the handle's branch is in place at `length`, with room for `cells` more."""
@@ -195,12 +222,17 @@ class KVCacheManager:
 
     @_changes
     def decode(self, parts: list[Decoding]) -> list[Logits]:
-        """Decode one batch, and enter it in the tree. The logits last until the next decode."""
-        logits = self.executor.decode(parts)
+        """Decode one batch. Call `commit` next. The logits last until the next decode."""
+        return self.executor.decode(parts)
+
+    @_changes
+    def commit(self, counts: list[int]) -> None:
+        """Keep so many tokens of each part of the batch. The rest were rejected drafts."""
+        parts = self.executor.decoding
+        self.executor.commit(counts)
         for part in parts:
-            if part.handle.checkpoints:
+            if part.handle.checkpoints and part.handle.resident():
                 self._keep_checkpoint(part)
-        return logits
 
     @_changes
     def rewind(self, handle: Handle, length: int) -> None:
@@ -221,7 +253,7 @@ class KVCacheManager:
         """End a request. It takes no lock and does the work later, so a finalizer may call it."""
         if not handle.finished:
             handle.finished = True
-            if self.recent_chats or self.writer or not handle.store:
+            if self.recent_chats or self.writer or self.history or not handle.store:
                 self._released.append(handle)
             if self.writer is not None:
                 self.writer.wake()
@@ -265,6 +297,8 @@ class KVCacheManager:
         ram = RamTier(old.state.pool, old.ram.budget, old.ram.policy)
         ram.evictions = old.ram.evictions
         self.pins.lapse()
+        if self.history is not None:
+            self.history.clear()
         if self.writer is not None:
             self.writer.waiting.clear()
         self.recent_chats = self.recent_chats and RecentChats()
@@ -324,10 +358,21 @@ class KVCacheManager:
             if not released.store:
                 self._discard_private(released)
             elif self.is_current(released.tip):
-                if self.recent_chats is not None:
-                    self.recent_chats.remember(released)
+                self._remember(released)
                 if self.writer is not None:
                     self.writer.add(self.executor, released)
+
+    def _remember(self, handle: Handle) -> None:
+        """Note a finished request as a chat that may be shifted, and as text to draft from."""
+        if self.recent_chats is not None:
+            self.recent_chats.remember(handle)
+        if self.history is not None and handle.new_from is not None and handle.tip is not None:
+            tokens = handle.tip.path_tokens()
+            if len(tokens) > handle.new_from and not any(s.removed for s in handle.tip.ancestry()):
+                self.history.add(
+                    handle.namespace, tokens[max(0, handle.new_from - LONGEST_MATCH) :]
+                )
+                handle.new_from = len(tokens)
 
     def _discard_private(self, handle: Handle) -> None:
         """Remove what a request with `store=False` has decoded."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from llamaprefix.cache.executor import Decoding, Executor
-from llamaprefix.core.branch import Branch
 
 
 def repair(executor: Executor, *, engine_failed: bool) -> None:
@@ -28,24 +27,18 @@ def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) 
     if engine_failed and not executor.memory.rewinds:
         # An aborted decode spoils every recurrent state. The attention cells are still good.
         for other in list(state.branches.values()):
-            _abandon(executor, other)
+            executor.abandon(other)
     elif state.branches.get(branch.seq) is branch:
         end = executor.engine.end(branch.seq)
         if end == branch.length and not engine_failed:
             return
         finished = branch.length == decoding.start and end == branch.length + len(decoding.tokens)
-        if finished and not engine_failed:
+        if finished and not (engine_failed or decoding.is_draft):
             state.decode(branch, decoding.handle, decoding.tokens)
         elif executor.memory.needs_checkpoints:
-            _abandon(executor, branch)
+            executor.abandon(branch)
         else:
             executor.engine.truncate(branch.seq, branch.length)
-
-
-def _abandon(executor: Executor, branch: Branch) -> None:
-    """Keep the way to the branch's checkpoints, but not its window or recurrent state."""
-    executor.save_blocks(branch, 0, branch.length)
-    executor.drop(branch)
 
 
 def was_tampered_with(executor: Executor) -> bool:

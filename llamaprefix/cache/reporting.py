@@ -33,7 +33,8 @@ class Prompt:
     """What the cache is told about the start of a request, beside its tokens."""
 
     reuse: bool = True
-    is_warm_up: bool = False  # it doesn't count in the statistics, and is never shifted
+    is_warm_up: bool = False  # it doesn't count in the statistics
+    may_shift: bool = True
     stable: int = 0  # where the next turn of its chat will part from it, if that is known
 
 
@@ -70,7 +71,7 @@ class Reporter:
         """Call it before the plan is applied, which may evict what the prompt parted from."""
         tokens, policy = plan.demand.tokens, self._manager.executor.ram.policy
         handle.access = policy.access(handle.namespace, tokens, handle.store)
-        handle.prompt_length = len(tokens)
+        handle.prompt_length, handle.new_from = len(tokens), plan.match.length
         self._arrivals.append(time.monotonic())
         return self._findings(handle.namespace, plan, prompt, handle.access)
 
@@ -152,6 +153,9 @@ def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reade
         ram_tokens=max(0, held - plan.resident),
         disk_tokens=unmoved - held,
         shift_tokens=plan.reused - unmoved,
+        lookahead_tokens=sum(
+            min(s.end, held) - s.start for s in plan.match.spans if s.ahead and s.start < held
+        ),
         approximate=shift is not None
         or any(span.approximate and span.start < held for span in plan.match.spans),
         prompt_text=prompt_text,

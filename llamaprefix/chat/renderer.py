@@ -14,7 +14,7 @@ from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from llamaprefix.chat.trimming import Messages, messages_to_drop
-from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import ConfigError, ContextOverflow, PromptError
 
@@ -82,14 +82,54 @@ class Renderer:
             return self._tokens(prompt)
         return self._shared_start(messages, {"tools": tools}, _CONTINUATIONS, [])
 
+    def continuation(self, prompt: PromptLike, tokens: Tokens, ending: object) -> Tokens:
+        """The tokens of `ending` after `prompt`, which has `tokens`.
+
+        Text is tokenized together with a text prompt, unless that would change the prompt's tokens.
+        """
+        if isinstance(ending, str):
+            whole = self._tokens(prompt + ending) if isinstance(prompt, str) else NO_TOKENS
+            if common_prefix(whole, tokens) == len(tokens):
+                ending = whole[len(tokens) :]
+            else:
+                ending = self._llm.tokenize(ending.encode(), add_bos=False, special=True)
+        ids = as_tokens(ending, self._llm._n_vocab)
+        if len(tokens) + len(ids) > self._n_ctx:
+            raise ContextOverflow(len(tokens) + len(ids), self._n_ctx)
+        return ids
+
+    def next_turns(
+        self, messages: Messages, arguments: Arguments, max_tokens: int | None
+    ) -> tuple[Tokens | None, Tokens | None]:
+        """What the next prompt of a chat will start with, after a short question and a long one.
+
+        The long one takes an eighth of the context, and gives None unless it would trim more.
+        """
+        if self._runs_users_code():
+            return None, None
+        calls = messages[-1].get("tool_calls")
+        opening = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
+        turns = [[opening | {"content": text}] for text in ("a", "7")]
+
+        def start_after(question: str) -> tuple[Tokens, tuple[int, ...]]:
+            kept, dropped = self.fit(
+                [*messages, opening | {"content": question}], arguments, max_tokens
+            )
+            return self._shared_start(kept[:-1], arguments, turns, []), dropped
+
+        start, dropped = start_after("a")
+        trimmed, more = start_after(" a" * (self._n_ctx // 8)) if self._trims else (None, dropped)
+        if len(start) >= self._n_ctx:
+            return None, None
+        return start, trimmed if more != dropped else None
+
     def unstable_length(self, messages: Messages, arguments: Arguments) -> int | None:
         """How much of the end of this chat's prompt a next turn may change, or None if unknown.
 
         Only the last two questions are rendered for it, so a long chat costs no more.
         """
-        handler = self._llm.chat_handler
-        if handler is not None and not _only_formats(handler):
-            return None  # the user's own handler may have side effects, so it runs only once
+        if self._runs_users_code():
+            return None
         try:
             asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
             if len(asked) > 2:
@@ -133,6 +173,10 @@ class Renderer:
         except Rendered as rendered:
             return self._tokens(rendered.prompt)
         raise PromptError("this chat handler evaluates its own prompt, so the cache never sees one")
+
+    def _runs_users_code(self) -> bool:
+        """The user's own handler may have side effects, so it is not run just for a head start."""
+        return self._llm.chat_handler is not None and not _only_formats(self._llm.chat_handler)
 
     def _tokens(self, prompt: object) -> Tokens:
         if isinstance(prompt, str):

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -19,9 +19,9 @@ from rich.table import Table
 from llamaprefix.cli.output import failing_as, notes, out, printable
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.testing import smollm2, tiny_model
-from llamaprefix.testing.prose import prose
+from llamaprefix.testing.prose import EDITS, prose
 
-_USERS, _TURNS, _NOTES_TOKENS, _REPLY_TOKENS = 4, 3, 700, 16
+_USERS, _TURNS, _NOTES_TOKENS, _REPLY_TOKENS, _EDIT_TOKENS = 4, 3, 700, 16, 96
 _QUESTIONS = ("What do my notes cover?", "What happened on Monday?", "What should I do next?")
 
 
@@ -51,13 +51,24 @@ def demo(
             model = smollm2()
     model = model or tiny_model()
 
-    results = []
-    for name, cls in (("stock Llama", StockLlama), ("llamaprefix", Llama)):
-        with failing_as(f"can't chat with {printable(model)}"):
-            llm = cls(str(model), n_ctx=2048, verbose=False)
-            with closing(llm):
-                results.append(list(track(_chat(llm), name, _USERS * _TURNS, console=notes)))
-    _show(printable(model.name), *results)
+    with ExitStack() as stack, failing_as(f"can't chat with {printable(model)}"):
+        settings: dict[str, Any] = {"n_ctx": 2048, "verbose": False}
+        stock = stack.enter_context(closing(StockLlama(str(model), **settings)))
+        ours = stack.enter_context(closing(Llama(model, prefix_cache={"draft": True}, **settings)))
+        pairs = zip(
+            _chat(stock), _chat(ours), strict=True
+        )  # in turn, so that drift favours neither
+        turns = list(track(pairs, "Chatting", _USERS * _TURNS, console=notes))
+        edits = [
+            (_edit(stock, each), _edit(ours, each))
+            for each in track(EDITS[:3], "Editing", console=notes)
+        ]
+    _show(printable(model.name), *zip(*turns, strict=True))
+    theirs, drafted = (median(speeds) for speeds in zip(*edits, strict=True))
+    out.print(
+        f"Editing a text, with draft=True: {drafted:,.0f} tokens a second, from {theirs:,.0f}.",
+        soft_wrap=True,
+    )
 
 
 def _chat(llm: StockLlama) -> Iterator[_Turn]:
@@ -74,6 +85,18 @@ def _chat(llm: StockLlama) -> Iterator[_Turn]:
             yield turn
 
 
+def _edit(llm: StockLlama, task: str) -> float:
+    """Tokens a second, from the first on."""
+    messages: Any = [{"role": "user", "content": task}]
+    chunks = iter(
+        llm.create_chat_completion(messages, max_tokens=_EDIT_TOKENS, temperature=0, stream=True)
+    )
+    next(chunks)
+    started = time.perf_counter()
+    count = sum(1 for _ in chunks)
+    return max(1, count - 2) / (time.perf_counter() - started)
+
+
 def _ask(llm: StockLlama, messages: list[Any]) -> tuple[_Turn, str]:
     llama_cpp.llama_perf_context_reset(llm.ctx)
     started = time.perf_counter()
@@ -87,7 +110,7 @@ def _ask(llm: StockLlama, messages: list[Any]) -> tuple[_Turn, str]:
     return _Turn(counters.n_p_eval + counters.n_eval, seconds), reply
 
 
-def _show(name: str, stock: list[_Turn], ours: list[_Turn]) -> None:
+def _show(name: str, stock: Sequence[_Turn], ours: Sequence[_Turn]) -> None:
     table = Table("Turn", "User", title=f"{_USERS} users take turns on {name}")
     for measure in ("Tokens decoded", "First token"):
         for who in ("stock", "llamaprefix"):

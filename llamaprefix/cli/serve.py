@@ -63,6 +63,8 @@ def serve(
     shift: Annotated[bool, _option("Cache")] = False,
     trim: Annotated[bool, _option("Cache", "Drop the oldest messages of a full chat.")] = False,
     deterministic: Annotated[bool, _option("Cache")] = False,
+    draft: Annotated[bool, _option("Cache", "Guess a reply's tokens from cached text.")] = True,
+    lookahead: Annotated[bool, _option("Cache", "Decode a chat's next turn while idle.")] = True,
     replicas: Annotated[int | None, _option("Ray", "Each has its own --ram.", min=1)] = None,
     ray_address: Annotated[str | None, _option("Ray", "Default: start a local Ray.")] = None,
     gpus_per_replica: Annotated[float, _option("Ray", min=0)] = 0,
@@ -98,6 +100,8 @@ def serve(
             "shift": shift,
             "overflow": "trim" if trim else "error",
             "deterministic": deterministic,
+            "draft": draft,
+            "lookahead": lookahead,
         }
         keys = tuple(api_key or ())
         settings = Settings(str(model.absolute()), llama, cache, len(keys), replicas or 1)

@@ -25,6 +25,8 @@ class Handle:
     tip: Span | None = None  # the end of what it last decoded
     checkpoints: dict[int, bool] = field(default_factory=dict)  # to save; True if only a spare
     on_disk: Stored | None = None  # as of its lookup
+    new_from: int | None = None  # where its text begins that the cache had not seen
+    is_lookahead: bool = False
     finished: bool = False
     lost_work: bool = False  # it was once moved out, and RAM did not keep all of it
 

@@ -77,6 +77,7 @@ class Span:
 
     private: bool = False  # lives only as long as the request that decoded it
     approximate: bool = False  # shifted, or decoded on top of shifted state
+    ahead: bool = False  # decoded by lookahead, and not yet reused by a request
 
     used: int = 0  # the number of the last request that passed through
     hits: int = 0  # how many requests have matched it

@@ -25,6 +25,7 @@ class Pool:
     branches: int
     idle_cells_cost: bool  # attention spans every used cell, whoever holds it
     can_shift: bool
+    rollback: int = 0  # how many tokens of its last batch a sequence can take back
     crowd: int = 0  # where it does: how many cells of others a batch can attend over, and still pay
 
 
@@ -91,7 +92,8 @@ class CacheState:
         self.table.append(branch.seq, tokens)
         tip = branch.tip
         private = not handle.store and not tip.private
-        if not private and tip.used == handle.access.request and tip.can_grow(len(tokens)):
+        is_its_own = tip.used == handle.access.request and tip.ahead == handle.is_lookahead
+        if not private and is_its_own and tip.can_grow(len(tokens)):
             branch.tip = handle.tip = self.tree.lengthen(tip, tokens)  # most generated tokens
         else:
             self._grow(branch, handle, tokens, private=private)
@@ -136,6 +138,7 @@ class CacheState:
         first = tip
         for first in tip.ancestry():
             touch(first, handle.access)
+            first.ahead = handle.is_lookahead
             first.private |= private
             first.approximate |= shifted
             if first.start == start:

@@ -93,7 +93,7 @@ class Tree:
         assert parent is not None
         span = Span(tip.namespace, parent, tip.key, joined, tip.start, tip.start + len(joined))
         span.seqs, span.private, span.approximate = tip.seqs, tip.private, tip.approximate
-        span.used, span.group, span.hits = tip.used, tip.group, tip.hits
+        span.used, span.group, span.hits, span.ahead = tip.used, tip.group, tip.hits, tip.ahead
         parent.children[tip.key] = span
         tip.removed, tip.tokens = True, NO_TOKENS
         return span
@@ -163,6 +163,7 @@ class Tree:
             or parent.checkpoint is not None
             or parent.sealed
             or parent.warmed
+            or parent.ahead != span.ahead
             or parent.block is not span.block
             or (parent.seqs, parent.refs, parent.used) != (span.seqs, span.refs, span.used)
             or span.end - parent.start > BLOCK_TOKENS

@@ -28,6 +28,9 @@ class Loaded:
 
     lifetime: Lifetime = field(default_factory=Lifetime)
     seed: int = 0
+    keeps_every_row: bool = (
+        False  # `logits_all` was asked for, and not only implied by a draft model
+    )
     model: LlamaModel | None = None
     context: LlamaContext | None = None
     backend: Backend | None = None  # None while loading, and with the cache off
@@ -75,7 +78,7 @@ class CallAttributes(StockLlama):
 
     @scores.setter
     def scores(self, array: Logits) -> None:
-        self._prefix_frames.to_change().scores = Scores(array)
+        self._prefix_frames.to_change().scores = Scores(array.shape, array)
 
     @property
     def _scores(self) -> Logits:
@@ -109,7 +112,7 @@ class CallAttributes(StockLlama):
 
     @property
     def draft_model(self) -> Any:
-        """A rejected draft can't be taken out of a recurrent state, so none is made there."""
+        """Upstream's `generate` can't take a draft out of a recurrent state, so it gets none."""
         backend = self._prefix_loaded.backend
         if (
             backend is not None

@@ -14,10 +14,13 @@ import numpy as np
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.diagnosis import Diagnosis
 from llamaprefix.dropin.call import Call, Origin, Scores
+from llamaprefix.dropin.lookahead import Lookahead
 from llamaprefix.dropin.options import Options
+from llamaprefix.dropin.scoring import Scorer
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.validation import as_tokens
@@ -27,8 +30,9 @@ from llamaprefix.report import Reason, Report
 from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.exclusive import ExclusiveAccess
 from llamaprefix.scheduler.loop import EngineLoop
-from llamaprefix.scheduler.reply import Reply
-from llamaprefix.scheduler.request import Request
+from llamaprefix.scheduler.request import Request, Status
+
+DraftModel = Callable[[Tokens], Any]
 
 
 class Witness(Protocol):
@@ -58,6 +62,8 @@ class Backend:
         self.config = config
         self.tokenizer = tokenizer
         self.exclusive = ExclusiveAccess(loop)
+        self.scorer = Scorer(loop)
+        self.lookahead = Lookahead(loop) if config.lookahead else None
         self.memory = loop.manager.memory
         self.n_ctx = loop.manager.n_ctx
         self.n_vocab = loop.manager.engine.n_vocab
@@ -70,6 +76,8 @@ class Backend:
 
     def close(self, then: Callable[[], None]) -> None:
         writer = self.manager.writer
+        if self.lookahead is not None:
+            self.lookahead.stop(wait=False)
         if self.manager.is_closed:
             then()
         elif (
@@ -89,6 +97,8 @@ class Backend:
 
     def _at_exit(self) -> None:
         """The model stays open, since other exit handlers may still use it."""
+        if self.lookahead is not None:
+            self.lookahead.stop(wait=True)
         self.loop.retire_thread()
         self._finish_writing()
 
@@ -100,13 +110,20 @@ class Backend:
             finally:
                 writer.stop()
 
+    def forget_text(self) -> None:
+        """Let go of the text that is kept outside the cache, whichever namespace's it is."""
+        self.tokenizer.forget()
+        self.scorer.forget()
+        if self.lookahead is not None:
+            self.lookahead.forget()
+
     def new_call(self, options: Options, latest: Call, *, inherit: bool) -> Call:
         """An empty call. With `inherit` it takes over what `latest` has finished with."""
         call = Call(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
         call.handle = Handle(options.namespace, options.store)
-        if not inherit:  # the pages of np.zeros cost nothing until they are written
-            rows = self.n_ctx if self._logits_all else len(latest.scores.array)
-            call.scores = Scores(np.zeros((rows, self.n_vocab), np.float32))
+        if not inherit:
+            rows = self.n_ctx if self._logits_all else latest.scores.shape[0]
+            call.scores = Scores((rows, self.n_vocab))
         if inherit:
             call.sampler = latest.sampler
             if latest.origin is not Origin.NONE:
@@ -158,21 +175,19 @@ class Backend:
         call.opens_generation = False
 
     def generate(
-        self,
-        call: Call,
-        tokens: Tokens,
-        pick: Callable[[Tokens, Logits], int],
-        reply: Reply,
-        *,
-        streams: bool,
+        self, call: Call, tokens: Tokens, draft_model: DraftModel | None, **fields: Any
     ) -> Generator[str, None, None]:
-        """Have the loop generate `reply`. With `streams`, yield its chunks as they come."""
+        """Have the loop generate a reply, and yield its chunks. `fields` are those of a request."""
         self.reset(call)
+        call.scores.known[:] = False
         on_progress = call.options.on_progress
-        request = self._request(call, tokens, is_prompt=True, sample=pick, reply=reply)
-        request.streams, request.reports_progress = streams, on_progress is not None
-        if self.witnesses:
-            request.sample = self._witnessed(pick, request, call)
+        request = self._request(call, tokens, is_prompt=True, **fields)
+        request.reports_progress = on_progress is not None
+        request.drafts_in_caller = draft_model is not None and self.manager.state.pool.rollback > 0
+        if not request.drafts_in_caller:
+            draft_model = None
+        if self.witnesses or call.options.on_sample:
+            request.sample = self._watched(request, call)
         with contextlib.closing(self.loop.run(request)) as outputs:
             for output in outputs:
                 if call.report is None and on_progress is not None:
@@ -184,7 +199,13 @@ class Backend:
                     if call.report is None:
                         self._announce(call, request.report(call.chat))
                 yield from output.texts
-        call.logits = request.logits
+                if draft_model and output.status is Status.PAUSED and request.room_to_draft:
+                    request.guess = self._ask(draft_model, output.tokens)
+        call.logits, call.n_drafted, call.n_accepted = (
+            request.logits,
+            request.n_drafted,
+            request.n_accepted,
+        )
 
     def logits(self, call: Call, index: int) -> Logits:
         """Row `index` of the last `eval`, counted from its end as `llama_sampler_sample` does."""
@@ -207,6 +228,7 @@ class Backend:
         """Decode again the reused tokens of [start, stop), now that their logits are read."""
         if not self._logits_all or call.external is not None:
             return
+        call.scores.align(call.input_ids[: max(call.evaluated, call.n_tokens)], 0)
         if len(missing := call.scores.missing(start, min(stop, call.evaluated))):
             tokens = call.input_ids[: missing[-1] + 1]
             handle, limit = self.handle_beside(call), int(missing[0])
@@ -299,15 +321,25 @@ class Backend:
         if call.options.on_report is not None:
             call.options.on_report(report)
 
-    def _witnessed(
-        self, pick: Callable[[Tokens, Logits], int], request: Request, call: Call
-    ) -> Callable[[Tokens, Logits], int]:
-        def witnessed(tokens: Tokens, logits: Logits) -> int:
+    def _watched(self, request: Request, call: Call) -> Callable[[Tokens, Logits], int]:
+        pick, on_sample = request.sample, call.options.on_sample
+        assert pick is not None
+
+        def watched(tokens: Tokens, logits: Logits) -> int:
             for witness in self.witnesses.copy():
                 witness.on_sample(tokens, logits, request.report(call.chat))
-            return pick(tokens, logits)
+            token = pick(tokens, logits)
+            if on_sample is not None:
+                on_sample(token, logits)
+            return token
 
-        return witnessed
+        return watched
+
+    def _ask(self, draft_model: DraftModel, tokens: Tokens) -> Guess:
+        guess = Guess()
+        for token in as_tokens(np.asarray(draft_model(tokens.copy()), int), self.n_vocab).tolist():
+            guess.append(token, chance=1.0)
+        return guess
 
     def _ask_for_rows(self, call: Call, request: Request) -> None:
         scores, start, stop = call.scores, request.n_computed, len(request.tokens)

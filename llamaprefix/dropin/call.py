@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,12 +23,19 @@ from llamaprefix.scheduler.reply import Reply
 class Scores:
     """Stock's `scores` array, and which rows are filled: a reused token brings no logits."""
 
-    def __init__(self, array: Logits) -> None:
-        self.array = array
-        self.known: NDArray[np.bool_] = np.zeros(len(array), np.bool_)
+    def __init__(self, shape: tuple[int, ...], array: Logits | None = None) -> None:
+        self.shape = shape
+        self.known: NDArray[np.bool_] = np.zeros(shape[0], np.bool_)
         self.epoch: int | None = None  # None while the rows must serve no later prompt
         self.handed_out = False  # the caller has the array, and may have written to it
-        self._tokens: Tokens = np.zeros(len(array), np.int32)
+        self._tokens: Tokens = np.zeros(shape[0], np.int32)
+        if array is not None:
+            self.array = array
+
+    @cached_property
+    def array(self) -> Logits:
+        """It can take gigabytes, and most calls never need it."""
+        return np.zeros(self.shape, np.float32)
 
     def align(self, tokens: Tokens, start: int) -> None:
         """Keep only the rows that also hold for `tokens`, which are unchanged before `start`."""
@@ -61,7 +69,7 @@ class Call:
     options: Options
     input_ids: Tokens = field(default_factory=NO_TOKENS.view)
     n_tokens: int = 0
-    scores: Scores = field(default_factory=lambda: Scores(np.empty((0, 0), np.float32)))
+    scores: Scores = field(default_factory=lambda: Scores((0, 0)))
     sampler: Any = None
     seed: int | None = None
     requires_eval: bool = True
@@ -82,6 +90,8 @@ class Call:
     chat: Chat = field(default_factory=Chat)
     report: Report | None = None
     reply: Reply | None = None
+    n_drafted: int = 0
+    n_accepted: int = 0
 
     @property
     def tokens(self) -> Tokens:

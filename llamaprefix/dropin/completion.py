@@ -102,8 +102,7 @@ class Completion:
         return (
             not all(isinstance(each, QuickProcessor) for each in processors)
             or not all(self._never_stops(each, last_token) for each in criteria)
-            or self._llm.draft_model is not None
-            or self._llm._logits_all
+            or self._llm._prefix_loaded.keeps_every_row
             or self._call.external is not None
         )
 
@@ -124,8 +123,16 @@ class Completion:
 
     def _in_the_loop(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
         sampler: Any = self._llm._init_sampler(**self._sampling())
-        streams = bool(self._arguments["stream"])
-        yield from self._backend.generate(self._call, tokens, sampler.pick, reply, streams=streams)
+        processors = self._arguments["logits_processor"]
+        yield from self._backend.generate(
+            self._call,
+            tokens,
+            self._llm.draft_model,
+            sample=sampler.pick,
+            forced=processors[0].forced if processors else None,
+            reply=reply,
+            streams=bool(self._arguments["stream"]),
+        )
         self._call.sampler = sampler  # as in stock, a later `sample` goes on with it
 
     def _by_generate(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
@@ -158,12 +165,7 @@ class Completion:
         self, texts: Generator[str, None, None], reply: Reply, n_prompt: int
     ) -> Iterator[Json]:
         llm, arguments = self._llm, self._arguments
-        head = {
-            "id": f"cmpl-{uuid.uuid4()}",
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": llm.model_path if arguments["model"] is None else arguments["model"],
-        }
+        head = completion_head(llm.model_path if arguments["model"] is None else arguments["model"])
 
         def chunk(text: str, finish_reason: str | None = None) -> Json:
             choice = {"text": text, "index": 0, "logprobs": None, "finish_reason": finish_reason}
@@ -179,10 +181,20 @@ class Completion:
             yield chunk("", reply.finish_reason)
         else:
             text = self._prompt + reply.text if arguments["echo"] else reply.text
-            yield chunk(text, reply.finish_reason) | {"usage": usage(n_prompt, reply.n_tokens)}
+            yield chunk(text, reply.finish_reason) | {"usage": usage_of(n_prompt, reply.n_tokens)}
 
 
-def usage(n_prompt: int, n_completion: int) -> Json:
+def completion_head(model: str) -> Json:
+    identity = f"cmpl-{uuid.uuid4()}"
+    return {
+        "id": identity,
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": model,
+    }
+
+
+def usage_of(n_prompt: int, n_completion: int) -> Json:
     return {
         "prompt_tokens": n_prompt,
         "completion_tokens": n_completion,

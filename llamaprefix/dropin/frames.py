@@ -111,9 +111,18 @@ class Frames:
             self.end(previous)
 
     def drive(
-        self, stream: Iterator[T], call: Call, phase: Phase, *, owner: bool
+        self,
+        stream: Iterator[T],
+        call: Call,
+        phase: Phase,
+        *,
+        owner: bool,
+        then: Callable[[], None] | None = None,
     ) -> Generator[T, Any, None]:
-        """`stream`, advanced inside its frame. Its `owner` ends the call with it."""
+        """`stream`, advanced inside its frame. Its `owner` ends the call with it.
+
+        `then` runs if the stream is read to its end.
+        """
 
         def driven() -> Generator[Any, Any, None]:
             try:
@@ -127,11 +136,13 @@ class Frames:
                         else:
                             item = self.run(call, phase, stream.send, sent)  # type: ignore[attr-defined]
                     except StopIteration:
-                        return
+                        break
                     sent = yield item
             finally:
                 if owner:
                     self.end(call)
+            if then is not None:
+                then()
 
         generator = driven()
         next(generator)  # only a started generator runs its `finally` when it is dropped

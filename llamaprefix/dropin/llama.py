@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any, TypeVar, cast
@@ -12,12 +13,14 @@ from typing import Any, TypeVar, cast
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
 
-from llamaprefix.chat.renderer import NeedsContext, Rendered
+from llamaprefix.chat.renderer import Arguments, NeedsContext, Rendered
+from llamaprefix.chat.trimming import Messages
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
 from llamaprefix.dropin.call import Call, Origin
-from llamaprefix.dropin.completion import Completion, usage
+from llamaprefix.dropin.completion import Completion, usage_of
 from llamaprefix.dropin.context import CallSampler
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import Loader
@@ -77,7 +80,11 @@ class Llama(Views):
 
         loader = Loader(os.fspath(model_path), config, kwargs)
         n_ctx = kwargs.get("n_ctx", _STOCK_N_CTX)
-        self._prefix_tune = functools.partial(settings.share_one_pool, n_ctx=n_ctx, config=config)
+        drafts = config.draft or kwargs.get("draft_model") is not None
+        loaded.keeps_every_row = bool(kwargs.get("logits_all"))
+        self._prefix_tune = functools.partial(
+            settings.share_one_pool, n_ctx=n_ctx, config=config, drafts=drafts
+        )
         super().__init__(os.fspath(model_path), **loader.arguments)
         self.context_params.n_ctx = n_ctx or self._model.n_ctx_train()
 
@@ -105,8 +112,37 @@ class Llama(Views):
         """What stock would report for the completion that just ended, had it not been a stream."""
         call = self._prefix_frames.latest
         assert call.report is not None and call.reply is not None
-        counts = usage(call.report.prompt_tokens, call.reply.n_tokens)
-        return counts | {"prompt_tokens_details": {"cached_tokens": call.report.cached_tokens}}
+        return self._with_details(usage_of(call.report.prompt_tokens, call.reply.n_tokens), call)
+
+    def _with_details(self, counts: dict[str, Any], call: Call) -> dict[str, Any]:
+        """Add what the cache and the drafts saved to a reply's usage, under OpenAI's names."""
+        cached = call.report.cached_tokens if call.report else 0
+        cached = min(cached, counts.get("prompt_tokens", cached))
+        counts.setdefault("prompt_tokens_details", {"cached_tokens": cached})
+        if self._prefix_frames.backend.config.draft:
+            counts["completion_tokens_details"] = {
+                "accepted_prediction_tokens": call.n_accepted,
+                "rejected_prediction_tokens": call.n_drafted - call.n_accepted,
+            }
+        return counts
+
+    def _look_ahead(
+        self, call: Call, messages: Messages, shaping: Arguments, max_tokens: int | None
+    ) -> None:
+        """Have the next turn of a chat, whose `messages` end with the reply, decoded while idle."""
+        backend, options, owner = self._prefix_frames.backend, call.options, self._prefix_owner
+        is_exact = call.external is None and not call.handle.is_approximate()
+        if backend.lookahead is None or not (options.store and options.reuse and is_exact):
+            return
+        model, namespace = weakref.ref(owner or self), options.namespace
+
+        def next_turns() -> tuple[Tokens | None, Tokens | None]:
+            if (llm := model()) is None:
+                return None, None
+            renderer = llm._derive(namespace=namespace, store=False)._renderer()
+            return renderer.next_turns(messages, shaping, max_tokens)
+
+        backend.lookahead.offer(call.handle, next_turns)
 
     @_replaces(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,8 +152,8 @@ class Llama(Views):
         bound = _CHAT.bind(self, *args, **kwargs)
         renderer = self._renderer()
         shaping = {name: bound.arguments.get(name) for name in _SHAPES_PROMPT}
-        given = tuple(bound.arguments["messages"])
-        messages, dropped = renderer.fit(list(given), shaping, bound.arguments.get("max_tokens"))
+        given, max_tokens = tuple(bound.arguments["messages"]), bound.arguments.get("max_tokens")
+        messages, dropped = renderer.fit(list(given), shaping, max_tokens)
         bound.arguments["messages"] = messages
         needs_checkpoints = frames.backend.memory.needs_checkpoints
         unstable = renderer.unstable_length(messages, shaping) if needs_checkpoints else None
@@ -131,10 +167,19 @@ class Llama(Views):
         except BaseException:
             frames.end(call)
             raise
+
+        def look_ahead() -> None:
+            if call.options.looks_ahead and call.reply is not None:
+                said = {"role": "assistant", "content": call.reply.text}
+                self._look_ahead(call, [*given, said], shaping, max_tokens)
+
         if isinstance(reply, Iterator):
-            return frames.drive(reply, call, Phase.HANDLER, owner=True)
+            return frames.drive(reply, call, Phase.HANDLER, owner=True, then=look_ahead)
         frames.end(call)
-        return _with_cached_tokens(reply, call)
+        look_ahead()
+        if isinstance(reply, dict) and isinstance(counts := reply.get("usage"), dict):
+            self._with_details(cast(dict[str, Any], counts), call)
+        return reply
 
     @_replaces(StockLlama._create_completion)
     def _create_completion(self, prompt: str | list[int], **kwargs: Any) -> Iterator[Any]:
@@ -143,7 +188,7 @@ class Llama(Views):
             raise Rendered(prompt)
         chat = frames.within(Phase.HANDLER)
         call = chat or frames.begin()
-        call.seed = call.report = call.tokens_left = None
+        call.seed = call.report = call.reply = call.tokens_left = None
         call.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
         has_own_text = self.tokenizer_ is frames.backend.tokenizer
         chunks = Completion(self, call, prompt, kwargs).chunks(
@@ -151,7 +196,9 @@ class Llama(Views):
             has_own_text=has_own_text and not self._is_overridden("detokenize"),
         )
         for chunk in frames.drive(chunks, call, Phase.COMPLETION, owner=chat is None):
-            yield _with_cached_tokens(chunk, call) if "usage" in chunk else chunk
+            if "usage" in chunk:
+                self._with_details(chunk["usage"], call)
+            yield chunk
 
     def _is_overridden(self, name: str) -> bool:
         """By a subclass, or by a patch on the class or on the instance."""
@@ -279,11 +326,3 @@ class Llama(Views):
 
 
 _UNPATCHED = {name: getattr(Llama, name) for name in (*_GENERATES, "detokenize")}
-
-
-def _with_cached_tokens(reply: Any, call: Call) -> Any:
-    if isinstance(reply, dict) and isinstance(usage := reply.get("usage"), dict):
-        cached = call.report.cached_tokens if call.report else 0
-        cached = min(cached, usage.get("prompt_tokens", cached))
-        usage.setdefault("prompt_tokens_details", {"cached_tokens": cached})
-    return reply

@@ -70,6 +70,7 @@ class Loader:
             ram_bytes=parse_size("ram", config.ram),
             disk=self._disk(llm),
             shift=config.shift,
+            draft=config.draft,
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
         return Backend(EngineLoop(manager, parallel), config, tokenizer, logits_all=llm._logits_all)

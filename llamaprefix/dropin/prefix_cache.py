@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llamaprefix.cache.audit import audit_engine, audit_records, require
@@ -17,10 +17,10 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.options import Options
-from llamaprefix.errors import ContextOverflow, EmptyPromptError
+from llamaprefix.errors import ContextOverflow, EmptyPromptError, PromptError
 from llamaprefix.insight.picture import Picture
 from llamaprefix.insight.places import Chat
-from llamaprefix.report import Cell, Report, Stats
+from llamaprefix.report import Cell, Report, Score, Stats
 from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.request import Request
 
@@ -88,16 +88,31 @@ class PrefixCache:
             raise
         return pin
 
+    def score(
+        self,
+        prompt: PromptLike,
+        continuations: Sequence[str | Sequence[int]],
+        *,
+        tools: Tools = None,
+    ) -> list[Score]:
+        """How likely each continuation is after the prompt, which is decoded only once."""
+        if isinstance(continuations, str):
+            raise PromptError("continuations must be a list of texts, or of lists of token ids")
+        tokens, dropped = self._renderer.request(prompt, tools)
+        endings = [self._renderer.continuation(prompt, tokens, each) for each in continuations]
+        chat = _chat(prompt, tools, dropped)
+        return self._backend.scorer.continuations(self._options, _not_empty(tokens), endings, chat)
+
     def forget(self, prompt: PromptLike, *, tools: Tools = None) -> int:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
         prefix = _not_empty(self._renderer.prefix(prompt, tools))
-        self._backend.tokenizer.forget()
+        self._backend.forget_text()
         return forget(self._manager, self._namespace, prefix)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         self._backend.epoch += 1
-        self._backend.tokenizer.forget()
+        self._backend.forget_text()
         if self._options.is_root:
             forget_all(self._manager)
         else:
@@ -115,6 +130,7 @@ class PrefixCache:
 
         def count() -> Stats:
             state, ram, totals = manager.state, manager.executor.ram, manager.reporter.totals
+            history = manager.history
             return Stats(
                 hits=totals["hits"],
                 misses=totals["misses"],
@@ -124,10 +140,13 @@ class PrefixCache:
                 decoded_tokens=totals["decoded_tokens"],
                 engine_tokens=state.table.used,
                 engine_capacity=state.table.capacity,
-                memory_bytes=state.tree.saved_bytes,
-                memory_capacity=ram.budget,
+                memory_bytes=state.tree.saved_bytes + (history.nbytes if history else 0),
+                memory_capacity=manager.ram_bytes,
                 disk_bytes=disk_bytes,
                 disk_capacity=disk.budget if disk else 0,
+                draft_tokens=totals["draft_tokens"],
+                accepted_tokens=totals["accepted_tokens"],
+                lookahead_tokens=totals["lookahead_tokens"],
             )
 
         return manager.read(count)
@@ -172,12 +191,17 @@ class PrefixCache:
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
         request = upkeep.warm_up(Handle(self._namespace), tokens)
-        request.prompt, request.cancel = Prompt(is_warm_up=True), self._options.cancel
+        request.prompt, request.cancel = (
+            Prompt(is_warm_up=True, may_shift=False),
+            self._options.cancel,
+        )
         return request
 
 
 def _chat(prompt: Any, tools: Tools, dropped: tuple[int, ...] = ()) -> Chat:
-    is_chat = isinstance(prompt, list | tuple) and isinstance(prompt[0], Mapping)
+    is_chat = (
+        isinstance(prompt, list | tuple) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    )
     return Chat(tuple(prompt) if is_chat else (), tools, dropped)
 
 

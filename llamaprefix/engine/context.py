@@ -60,6 +60,7 @@ class Engine:
 
         self.decoded = 0  # tokens that have gone to llama_decode
         self._batch = Batch(self.n_batch)
+        self._keeps_snapshots = api.llama_n_rs_seq(ctx) > 0
 
     def pool(self, *, one_branch: bool) -> Pool | None:
         """What the planner may use, or None if this memory is of a kind that we don't know."""
@@ -74,6 +75,7 @@ class Engine:
             can_shift=isinstance(memory, Dense)
             and api.llama_memory_can_shift(self._memory)
             and self._params.type_k in _SHIFTABLE_KEYS,
+            rollback=self.n_batch if memory.rewinds else api.llama_n_rs_seq(self._ctx),
             crowd=self._crowd(),
         )
 
@@ -133,6 +135,16 @@ class Engine:
         range, and -1 for `stop` means to the end.
         """
         api.llama_memory_seq_cp(self._memory, source, target, start, stop)
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        """`seq_cp` a prefix into an empty sequence that will go on from it.
+
+        After a rollback, only the sequence itself knows which snapshot is its recurrent state. So
+        that is first made its plain state, by saving and loading it.
+        """
+        if self._keeps_snapshots:
+            self.own_window(source)
+        self.seq_cp(source, target, 0, length)
 
     def own_window(self, seq: int) -> None:
         """Give `seq` its own copy of its window: the engine recycles no cell that is shared."""

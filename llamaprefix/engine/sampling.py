@@ -32,6 +32,10 @@ class QuickProcessor:
     def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
         raise NotImplementedError
 
+    def forced(self, tokens: Tokens) -> list[int]:
+        """The tokens that it will leave no choice about after `tokens`, as far as it knows."""
+        return []
+
 
 class Bias(QuickProcessor):
     def __init__(self, biases: Mapping[Any, float], n_vocab: int) -> None:

@@ -16,6 +16,8 @@ from llamaprefix.errors import ConfigError
 # whole recurrent state or a window of cells.
 _DENSE_SEQUENCES, _OTHER_SEQUENCES = 32, 4
 _CELL_PADDING = 256
+_SNAPSHOTS = 3  # of a recurrent state, to take drafts back; each costs as much as the state
+_LEAST_BATCH = 64  # llama.cpp needs a micro-batch longer than the snapshots
 
 
 def padded(n_ctx: int) -> int:
@@ -43,7 +45,12 @@ def classify(model: api.llama_model_p, *, has_weights: bool = True) -> Memory:
 
 
 def share_one_pool(
-    params: api.llama_context_params, model: api.llama_model_p, *, n_ctx: int, config: CacheConfig
+    params: api.llama_context_params,
+    model: api.llama_model_p,
+    *,
+    n_ctx: int,
+    config: CacheConfig,
+    drafts: bool,
 ) -> None:
     """Ask for one pool of cells that many sequences share. Calling it twice changes nothing."""
     n_ctx = n_ctx or api.llama_model_n_ctx_train(model)
@@ -58,6 +65,12 @@ def share_one_pool(
     sequences = _OTHER_SEQUENCES if classify(model).needs_checkpoints else _DENSE_SEQUENCES
     params.n_seq_max = max(params.n_seq_max, sequences, (config.parallel or 0) + 1)
     params.n_outputs_max = max(params.n_batch, params.n_seq_max)  # fewer aborts
+    if (
+        drafts
+        and not config.deterministic
+        and min(params.n_batch, params.n_ubatch, n_ctx) >= _LEAST_BATCH
+    ):
+        params.n_rs_seq = _SNAPSHOTS  # llama.cpp ignores it where it can't roll back
 
 
 def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:

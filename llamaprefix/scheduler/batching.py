@@ -1,7 +1,7 @@
-"""Cutting one step into batches: a token for each stream, and then a chunk of the prefills.
+"""Cutting a step's prefills into batches.
 
-The two never share a batch. llama.cpp keeps sequences apart only in a batch that has as many
-tokens of each; in any other, every token attends over the cells of them all.
+They never share one with streams. llama.cpp keeps sequences apart only in a batch that has as
+many tokens of each; in any other, every token attends over the cells of them all.
 """
 
 from __future__ import annotations
@@ -17,19 +17,15 @@ _MOST_SHORT = 8  # prefills of up to a tile are not cut, and so many are done in
 
 class Batch(NamedTuple):
     requests: list[Request]
-    length: int  # the tokens of each
+    length: int  # the tokens of each; past a request's own, they are its draft
 
 
-def batches(requests: list[Request], n_batch: int, chunk: int | None) -> Iterator[Batch]:
+def prefill_batches(prefills: list[Request], n_batch: int, chunk: int | None) -> Iterator[Batch]:
     """Each batch must be decoded before the next is asked for. The first prefills go first.
 
     `chunk` is the most that a long prefill may take while it keeps others waiting, and None if
     there are no others.
     """
-    streams = [request for request in requests if request.remaining == 1]
-    prefills = [request for request in requests if request.remaining > 1]
-    if streams:
-        yield Batch(streams, 1)
     if chunk is None:
         yield from (_alone(request, n_batch) for request in prefills)
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -24,6 +25,7 @@ from llamaprefix.scheduler.scheduler import Scheduler
 log = logging.getLogger("llamaprefix")
 
 THREAD_NAME = "llamaprefix-loop"
+QUIET_SECONDS = 0.02  # after so long without a request's step, lookahead may have the engine
 _POLL_SECONDS = 0.005  # while there are requests, but none can run
 _YIELD_SECONDS = 1e-4  # locks aren't fair, so the loop pauses for a thread that wants its lock
 _RESTORE_TRIES = 3
@@ -48,6 +50,7 @@ class EngineLoop:
         self.inbox: deque[Request] = deque()
         self._runner = Runner(manager, self.scheduler, clock)
         self._clock = clock
+        self._last_step = -math.inf  # when one last ended that was not for lookahead
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._serving = threading.Lock()  # held by the loop's thread
         self._thread: threading.Thread | None = None
@@ -117,6 +120,11 @@ class EngineLoop:
                 self._fail_those_hit_by(error)
             return 0.0 if self.scheduler else None
 
+    def is_idle(self) -> bool:
+        """It takes no lock, so the answer is only a hint."""
+        is_quiet = self._clock() - self._last_step >= QUIET_SECONDS
+        return is_quiet and not (self.scheduler or self.inbox or self.manager.lock.is_busy)
+
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
@@ -147,8 +155,12 @@ class EngineLoop:
         return False
 
     def _step_alone(self, request: Request) -> None:
-        self._runner.run(self.scheduler.schedule_alone(request))
+        try:
+            self._runner.run(self.scheduler.schedule_alone(request))
+        finally:  # an exception here reaches its caller directly
+            self.scheduler.placing, self._runner.decoding = None, []
         self._runner.deliver()
+        self._last_step = self._clock()
 
     def _caller_may_step(self) -> bool:
         is_main = threading.current_thread() is threading.main_thread()
@@ -187,7 +199,6 @@ class EngineLoop:
             self._bell.get()
 
     def _step(self) -> float | None:
-        self.scheduler.placing, self._runner.decoding = None, []
         if self._is_retired:
             _pause(self._take_all())
         now = self._clock()
@@ -202,6 +213,8 @@ class EngineLoop:
             return _POLL_SECONDS if self.scheduler else None
         self._runner.run(scheduled)
         self.scheduler.step_seconds = self._clock() - now
+        if not scheduled[0].handle.is_lookahead:
+            self._last_step = self._clock()
         if self.manager.lock.is_wanted():
             self._runner.deliver()
         return 0.0 if self.scheduler else None
@@ -212,16 +225,26 @@ class EngineLoop:
         for request in self.scheduler.requests():
             if request.is_cancelled:
                 self._runner.fail(request, Cancelled())
+            elif request.handle.is_lookahead and self._must_give_way(request):
+                self.manager.release(request.handle)  # so that its branch counts as idle at once
+                self._runner.fail(request, Cancelled())
             elif request.handle.finished:  # its stream is being closed
                 _pause(self._take([request]))
+
+    def _must_give_way(self, lookahead: Request) -> bool:
+        is_quiet = len(self.scheduler) == 1 and self._clock() - self._last_step >= QUIET_SECONDS
+        return not is_quiet or lookahead.forgettings != self.manager.reporter.forgettings
 
     def _fail_those_hit_by(self, error: BaseException) -> None:
         placing, decoding = self.scheduler.placing, self._runner.decoding
         self.scheduler.placing, self._runner.decoding = None, []
         hit = [placing] if placing else decoding
         is_for_all = not hit or isinstance(error, ClosedError)
-        for request in self._take_all() if is_for_all else self._take(hit):
+        waiting = self._take_all() if is_for_all else self._take(hit)
+        for request in waiting:
             self._runner.fail(request, error)
+        if not (waiting or isinstance(error, ClosedError)):
+            log.warning("a step that no request was waiting for failed: %r", error)
 
     def _take_all(self) -> list[Request]:
         requests = self._take(self.scheduler.requests())

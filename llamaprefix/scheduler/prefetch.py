@@ -12,7 +12,7 @@ from llamaprefix.scheduler.request import Request
 
 def look_up(manager: KVCacheManager, request: Request) -> None:
     """Ask the index what it has of the prompt, beyond what memory seems to hold."""
-    if manager.writer is None:
+    if manager.writer is None or request.handle.is_lookahead:
         return
     is_known = request.handle.on_disk is not None or manager.lock.is_held_here()
     if request.prompt is not None or not is_known:

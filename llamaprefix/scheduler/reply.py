@@ -24,6 +24,7 @@ class Reply:
         self.max_tokens = max_tokens
         self.n_tokens = 0
         self.finish_reason: FinishReason | None = None
+        self.has_met_a_stop = False
         self._piece_of = piece_of
         self._stops = stops
         self._openers = frozenset(stop[0] for stop in stops) if all(stops) else _EVERY_BYTE
@@ -49,6 +50,7 @@ class Reply:
             held = b"".join(self._held)
             if starts := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
                 self._cut_at(min(starts))
+                self.has_met_a_stop = True
                 return self.finish("stop")
             count = self._count_within(len(held) - max(_overlap(held, s) for s in self._stops))
         return self.finish("length") if is_last else self._release(count)

@@ -13,6 +13,7 @@ import numpy as np
 from llamaprefix.cache.executor import Blobs
 from llamaprefix.cache.reporting import Findings, Prompt
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.stored import Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
@@ -23,6 +24,10 @@ from llamaprefix.scheduler.reply import Reply
 
 class Cancelled(BaseException):
     """Ends a request that nobody waits for. No chat handler catches a BaseException."""
+
+
+class NotWorthIt(Exception):
+    """Ends a lookahead that would add nothing, or push something of worth out."""
 
 
 class Status(Enum):
@@ -64,6 +69,9 @@ class Request:
     wants_logits: bool = True
     sample: Callable[[Tokens, Logits], int] | None = None
     reply: Reply | None = None
+    forced: Callable[[Tokens], list[int]] | None = None  # what a schema says must come next
+    drafts_in_caller: bool = False  # it pauses after every step, for its caller to set `guess`
+    forgettings: int = 0  # of a lookahead: it ends once the cache has been told to forget again
     streams: bool = False  # each chunk of the reply is sent as it comes
     reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
     on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
@@ -73,6 +81,8 @@ class Request:
     outputs: queue.SimpleQueue[Output] = field(default_factory=queue.SimpleQueue)
     logits: Logits | None = None  # of the last token that was decoded, once it has finished
     findings: Findings | None = None
+    n_drafted: int = 0
+    n_accepted: int = 0
     plan_seconds: float = 0.0
     read_seconds: float = 0.0
     prefill_seconds: float = 0.0
@@ -84,6 +94,8 @@ class Request:
 
     # The scheduler's own.
     status: Status = Status.WAITING
+    guess: Guess | None = None  # for the next step
+    texts: list[str] = field(default_factory=list)  # of this step
     is_aborted: bool = False
     was_admitted: bool = False
     thread: int = 0  # of its caller
@@ -107,6 +119,13 @@ class Request:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.n_computed
+
+    @property
+    def room_to_draft(self) -> int:
+        """How many guesses could still be accepted: none unless the loop is generating it."""
+        if self.reply is None or self.n_computed < self.n_prompt:
+            return 0
+        return self.reply.max_tokens - self.reply.n_tokens - 1
 
     @property
     def is_cancelled(self) -> bool:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from llamaprefix.cache.executor import Decoding
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.engine.context import Logits
-from llamaprefix.scheduler import batching
-from llamaprefix.scheduler.batching import TILE, Batch
+from llamaprefix.scheduler.batching import TILE, Batch, prefill_batches
+from llamaprefix.scheduler.drafts import Drafter
 from llamaprefix.scheduler.request import Output, Request, Status
 from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
+LOOKAHEAD_SECONDS = 0.05  # the same for a lookahead, and a request that arrives meanwhile
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
 _NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
@@ -32,23 +33,24 @@ class Runner:
         self, manager: KVCacheManager, scheduler: Scheduler, clock: Callable[[], float]
     ) -> None:
         self.decoding: list[Request] = []  # an exception from `run` belongs to these
+        self.drafter = Drafter(manager)
         self._manager = manager
         self._scheduler = scheduler
         self._clock = clock
         self._outbox: list[tuple[Request, Output]] = []
         self._tiles = 1  # how many fit in a chunk's time
+        self._lookahead_tokens = 2  # the same for a lookahead's chunk
 
     def run(self, requests: list[Request]) -> None:
         for request in requests:
             if not request.remaining:  # a warm-up that was cached whole
                 self._advance(request, _NO_ROWS)
-        requests = [request for request in requests if request.status is Status.RUNNING]
-        chunk = None
-        if len(self._scheduler.running) > 1:
-            chunk = self._tiles * TILE
-            requests.sort(key=lambda each: each.arrival + each.remaining / TOKENS_PER_SECOND)
-        for batch in batching.batches(requests, self._manager.engine.n_batch, chunk):
-            self.decoding = batch.requests
+        streams = [request for request in requests if request.remaining == 1]
+        prefills = [request for request in requests if request.remaining > 1]
+        self.decoding = streams
+        for batch in self.drafter.batches(streams, sum(each.remaining for each in prefills)):
+            self._decode(batch)
+        for batch in self._prefill_batches(prefills) if prefills else ():
             self._decode(batch)
         self.decoding = []
 
@@ -62,33 +64,79 @@ class Runner:
         self._scheduler.remove(request)
         self._send(request, Status.FINISHED, error=error)
 
+    def _prefill_batches(self, prefills: list[Request]) -> Iterator[Batch]:
+        n_batch, chunk = self._manager.engine.n_batch, None
+        if prefills[0].handle.is_lookahead:
+            n_batch = min(n_batch, self._lookahead_tokens)
+        elif len(self._scheduler.running) > 1:
+            chunk = self._tiles * TILE
+            prefills.sort(key=lambda each: each.arrival + each.remaining / TOKENS_PER_SECOND)
+        return prefill_batches(prefills, n_batch, chunk)
+
     def _decode(self, batch: Batch) -> None:
-        requests, length = batch
-        parts = [_part(request, length) for request in requests]
+        self.decoding, length = batch
+        parts = [_part(request, length) for request in batch.requests]
         self.deliver()
         started = time.perf_counter()
         logits = self._manager.decode(parts)
         seconds = time.perf_counter() - started
-        if length >= TILE and len(requests) == 1:
-            self._tiles = max(1, int(CHUNK_SECONDS / seconds * length / TILE))
-        # Sampling sweeps the CPU's caches, so the bookkeeping is quicker in a pass of its own.
-        for work in (partial(self._take_logits, length, seconds), self._advance):
-            for request, rows in zip(requests, logits, strict=True):
-                try:
-                    if request.status is Status.RUNNING:
-                        work(request, rows)
-                except Exception as error:  # as from a grammar, which is this request's own
-                    self.fail(request, error)
 
-    def _take_logits(self, length: int, seconds: float, request: Request, rows: Logits) -> None:
-        start = request.n_computed
-        request.n_computed += length
-        if start < request.n_prompt:
-            request.prefill_seconds += seconds
+        # Sampling sweeps the CPU's caches, so the bookkeeping is quicker in a pass of its own.
+        each = list(zip(batch.requests, parts, logits, strict=True))
+        for request, part, rows in each:
+            if part.start < request.n_prompt:
+                request.prefill_seconds += seconds
+            request.n_computed += 1 if part.is_draft else length
+            self._on_behalf_of(request, self._take_logits, part, rows)
+        counts = [request.n_computed - part.start for request, part, _ in each]
+        self._manager.commit(counts)
+        self._note_speed(batch, parts[0], sum(counts), seconds)
+        for (request, part, rows), count in zip(each, counts, strict=True):
+            self._on_behalf_of(request, self._advance, rows[:count] if part.is_draft else rows)
+
+    def _on_behalf_of(self, request: Request, work: Callable[..., None], *arguments: Any) -> None:
+        try:
+            if request.status is Status.RUNNING:
+                work(request, *arguments)
+        except Exception as error:  # as from a grammar, which is this request's own
+            self.fail(request, error)
+
+    def _take_logits(self, request: Request, part: Decoding, rows: Logits) -> None:
         if request.on_rows is not None:
-            request.on_rows(start, rows)
+            request.on_rows(part.start, rows)
         if request.sample is not None and not request.remaining:
-            request.append(request.sample(request.tokens, rows[-1]))
+            request.append(request.sample(request.tokens, rows[0 if part.is_draft else -1]))
+            if part.is_draft:
+                self._verify(request, part.tokens[1:].tolist(), rows[1:])
+            self.drafter.note_sampled(request, request.n_computed - part.start)
+
+    def _verify(self, request: Request, draft: list[int], rows: Logits) -> None:
+        """A guess stays only if it is what was sampled, so drafts never change the text."""
+        assert request.reply is not None and request.sample is not None
+        totals = self._manager.reporter.totals
+        request.n_drafted += len(draft)
+        totals["draft_tokens"] += len(draft)
+        for guess, row in zip(draft, rows, strict=True):
+            if request.tokens.item(-1) != guess:
+                break
+            request.texts += request.reply.add(guess)
+            if request.reply.finish_reason is not None:
+                break
+            request.n_computed += 1
+            request.n_accepted += 1
+            totals["accepted_tokens"] += 1
+            request.append(request.sample(request.tokens, row))
+
+    def _note_speed(self, batch: Batch, first: Decoding, kept: int, seconds: float) -> None:
+        if first.handle.is_lookahead:
+            self._manager.reporter.totals["lookahead_tokens"] += kept
+            if batch.length >= self._lookahead_tokens or seconds > LOOKAHEAD_SECONDS:
+                growth = min(2.0, LOOKAHEAD_SECONDS / seconds)
+                self._lookahead_tokens = max(1, int(batch.length * growth))
+        elif first.rows == batch.length and (first.is_draft or batch.length == 1):
+            self.drafter.note_decode(batch, kept, seconds)
+        elif batch.length >= TILE and len(batch.requests) == 1:
+            self._tiles = max(1, int(CHUNK_SECONDS / seconds * batch.length / TILE))
 
     def _advance(self, request: Request, rows: Logits) -> None:
         """Tell the caller what it needs to know of the step, and finish or pause the request."""
@@ -107,12 +155,14 @@ class Runner:
         reply = request.reply
         assert reply is not None
         is_first = request.n_computed == request.n_prompt
-        texts = reply.add(request.tokens.item(-1))
+        texts, request.texts = request.texts, []
+        if reply.finish_reason is None:
+            texts += reply.add(request.tokens.item(-1))
         if reply.finish_reason is not None:
             request.logits = logits.copy()
             self._scheduler.remove(request)
             self._send(request, Status.FINISHED, texts)
-        elif is_first and request.reports_progress:
+        elif request.drafts_in_caller or (is_first and request.reports_progress):
             self._send(request, Status.PAUSED, texts)
         elif request.streams and texts:
             status = Status.RUNNING if self._may_run_ahead(request) else Status.PAUSED
@@ -143,6 +193,11 @@ class Runner:
 def _part(request: Request, length: int) -> Decoding:
     branch, start = request.handle.resident(), request.n_computed
     assert branch is not None and branch.length == start
+    if length > request.remaining:
+        guessed = request.guess.tokens[: length - 1] if request.guess else []
+        padding = [0] * (length - 1 - len(guessed))
+        tokens = np.array([request.tokens.item(-1), *guessed, *padding], np.int32)
+        return Decoding(branch, request.handle, start, tokens, length, is_draft=True)
     is_last = request.remaining == length
     rows = length if request.on_rows else int(is_last and request.wants_logits)
     return Decoding(branch, request.handle, start, request.tokens[start : start + length], rows)

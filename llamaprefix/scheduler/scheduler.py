@@ -11,7 +11,7 @@ from llamaprefix.core.plan import Demand, Plan, Reservation
 from llamaprefix.core.planner import LEAST_SHARED
 from llamaprefix.core.stored import NOTHING_STORED
 from llamaprefix.core.tokens import common_prefix
-from llamaprefix.scheduler.request import Output, Request, Status
+from llamaprefix.scheduler.request import NotWorthIt, Output, Request, Status
 
 TURN_SECONDS = 2.0  # how long a request runs before it is preempted for one that has waited as long
 TOKENS_PER_SECOND = 256  # each so many uncached tokens put a request a second back in the queue
@@ -225,6 +225,8 @@ class Scheduler:
         plan = self._plan(request, reserved)
         if plan.displaces(reserved):
             return _Placed.NO_ROOM
+        if handle.is_lookahead and (_is_cached(plan) or not manager.is_harmless(handle, plan)):
+            raise NotWorthIt
         if not self._has_read(request, plan):
             return _Placed.AFTER_DISK
         if not request.was_admitted:
@@ -237,7 +239,7 @@ class Scheduler:
         stored = request.stored if request.stored and limit else NOTHING_STORED
         demand = Demand(request.tokens, limit, request.handle.keys, stored, reserved)
         prompt = None if request.findings else request.prompt
-        may_shift = prompt is not None and not prompt.is_warm_up
+        may_shift = prompt is not None and prompt.may_shift
         return self._manager.plan(request.handle, demand, may_shift=may_shift)
 
     def _has_read(self, request: Request, plan: Plan) -> bool:
@@ -260,7 +262,7 @@ class Scheduler:
         findings = manager.acquire(handle, plan, request.blobs, prompt, request.n_computed)
         request.findings = request.findings or findings
         is_long = not request.was_admitted and request.remaining >= LEAST_SHARED
-        if manager.memory.needs_checkpoints and (prompt or is_long):
+        if manager.memory.needs_checkpoints and (prompt or is_long or handle.is_lookahead):
             parting = findings.report.matched_tokens if findings else plan.match.length
             stable = prompt.stable if prompt else 0
             manager.plan_checkpoints(handle, len(request.tokens), parting, stable)
@@ -296,3 +298,10 @@ class Scheduler:
 def _needs(request: Request) -> int:
     """The cells that a request will add next. One that is paused after an `eval` adds a token."""
     return max(1, request.remaining)
+
+
+def _is_cached(plan: Plan) -> bool:
+    """Whether a next turn could resume at the end of the tokens, or has already gone past it."""
+    length, spans = len(plan.demand.tokens), plan.match.spans
+    has_gone_on = plan.match.length == length and bool(spans[-1].end > length or spans[-1].children)
+    return plan.reused == length or has_gone_on

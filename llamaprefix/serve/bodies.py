@@ -14,7 +14,9 @@ from pydantic import (
 
 from llamaprefix.chat.messages import for_template, one_prompt
 
+MOST_CHOICES = 128  # of one request: its prompts, times `n`
 _Text = Annotated[str, Field(min_length=1, max_length=256)]
+_TopCount = Annotated[int, Field(ge=0, le=20)]
 _TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
 _Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 _AsParts = BeforeValidator(
@@ -132,16 +134,48 @@ class Generation(Prompted, Sampling):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
-    n: Literal[1] | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+
+    @property
+    def n_top(self) -> int | None:
+        """How many of the likeliest tokens to list beside each, or None for no logprobs."""
+        raise NotImplementedError
+
+    def for_each_prompt(self) -> list[Self]:
+        return [self]
 
 
 class Completion(Generation):
-    prompt: Annotated[str | list[int], BeforeValidator(one_prompt)]
+    prompt: Annotated[  # type: ignore[assignment]
+        str | list[int] | list[str] | list[list[int]], BeforeValidator(one_prompt)
+    ]
     messages: None = None
     tools: None = None
-    logprobs: None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    logprobs: _TopCount | None = None
     suffix: Literal[""] | None = None
-    echo: Literal[False] | None = None
+    echo: bool | None = None
+
+    @model_validator(mode="after")
+    def _has_few_choices(self) -> Self:
+        if len(self._prompts()) * (self.n or 1) > MOST_CHOICES:
+            raise ValueError(f"the prompts, times n, must be at most {MOST_CHOICES}")
+        return self
+
+    @property
+    def n_top(self) -> int | None:
+        return self.logprobs
+
+    def for_each_prompt(self) -> list[Self]:
+        return [self.model_copy(update={"prompt": prompt}) for prompt in self._prompts()]
+
+    def plain(self) -> tuple[Any, Any]:
+        return self._prompts()[0], None
+
+    def _prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
+        return list(prompt) if is_several else [prompt]
 
 
 class Chat(Generation):
@@ -149,7 +183,12 @@ class Chat(Generation):
     prompt: None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     tool_choice: Tool | Literal["none", "auto", "required"] | None = None
-    logprobs: Literal[False] | None = None
+    logprobs: bool | None = None
+    top_logprobs: _TopCount | None = None
+
+    @property
+    def n_top(self) -> int | None:
+        return self.top_logprobs or 0 if self.logprobs else None
 
     @model_validator(mode="after")
     def _has_one_limit(self) -> Self:

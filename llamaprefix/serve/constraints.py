@@ -60,15 +60,24 @@ class Mask(QuickProcessor):
         self._matcher = matcher
         self._field = field
         self._seen: int | None = None
-        self._forbidden = self._compute()
+        self._forbidden: NDArray[np.bool_] | None = self._compute()
 
     def __call__(self, tokens: Tokens, logits: Logits) -> Logits:
-        if self._seen is not None:
-            self._matcher.consume_tokens(tokens[self._seen :].tolist())
+        self._catch_up(tokens)
+        if self._forbidden is None:
             self._forbidden = self._compute()
-        self._seen = len(tokens)
         logits[self._forbidden] = -np.inf
         return logits
+
+    def forced(self, tokens: Tokens) -> list[int]:
+        self._catch_up(tokens)
+        return self._matcher.compute_ff_tokens()
+
+    def _catch_up(self, tokens: Tokens) -> None:
+        if self._seen is not None and self._seen < len(tokens):
+            self._matcher.consume_tokens(tokens[self._seen :].tolist())
+            self._forbidden = None
+        self._seen = len(tokens)
 
     def _compute(self) -> NDArray[np.bool_]:
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)

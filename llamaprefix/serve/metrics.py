@@ -20,6 +20,9 @@ _COUNTERS = {
     "evictions": "Spans and checkpoints given up for the RAM budget",
     "cached_tokens": "Prompt tokens reused",
     "decoded_tokens": "Prompt tokens decoded",
+    "draft_tokens": "Guessed tokens that were verified",
+    "accepted_tokens": "Guessed tokens that were right, each of which saved a step",
+    "lookahead_tokens": "Tokens decoded while idle, for a chat's next turn",
 }
 _GAUGES = {
     "entries": "Conversations in memory",

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Literal, Protocol
 
 from llamaprefix.config import parse_size
@@ -14,9 +16,10 @@ from llamaprefix.errors import ConfigError
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Report, Stats
 from llamaprefix.serve.bodies import Generation, Prompted
+from llamaprefix.serve.choices import merged
 from llamaprefix.serve.constraints import Constraints
 from llamaprefix.serve.pins import PinBoard
-from llamaprefix.serve.replies import refusing, replies
+from llamaprefix.serve.replies import Choice, refusing
 from llamaprefix.serve.tool_calls import Json
 
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
@@ -63,10 +66,17 @@ class LocalService:
         self.pins = PinBoard[Tenant](parse_size("ram", llm.prefix_cache.config.ram), tenants)
 
     def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
-        namespace = tenant.namespace(body.cache_salt)
-        return self._llm._iterate(
-            lambda llm: replies(llm, body, self.model, self._constraints), namespace=namespace
-        )
+        def start(body: Generation, scoring: Lock, sample: int) -> AsyncGenerator[Json, None]:
+            if sample and body.seed is not None:
+                body = body.model_copy(update={"seed": body.seed + sample})
+            return self._llm._iterate(
+                lambda llm: Choice(llm, body, self.model, self._constraints, scoring).replies(),
+                namespace=tenant.namespace(body.cache_salt),
+            )
+
+        prompts, n = [(each, Lock()) for each in body.for_each_prompt()], body.n or 1
+        starts = [partial(start, *prompt, sample) for prompt in prompts for sample in range(n)]
+        return starts[0]() if len(starts) == 1 else merged(starts, n, streams=bool(body.stream))
 
     async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
         def work(llm: Llama) -> Json:

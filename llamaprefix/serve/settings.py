@@ -47,4 +47,8 @@ class Settings:
             "verbose": False,
         }
         given = {name: value for name, value in self.llama.items() if value is not None}
-        return Llama(self.model, prefix_cache=self.cache, **defaults | given)
+        return Llama(
+            self.model,
+            prefix_cache={"draft": True, "lookahead": True} | self.cache,
+            **defaults | given,
+        )

@@ -74,7 +74,7 @@ def in_stream(chunks: Iterable[Json], names: set[str]) -> Iterator[Json]:
                 choice["finish_reason"] = "tool_calls"
         if ready > sent:
             delta["content"], sent = text[sent:ready], ready
-        if delta or choice["finish_reason"]:
+        if delta or choice["finish_reason"] or choice["logprobs"]:
             yield chunk
 
 

@@ -37,6 +37,10 @@ class RamTier:
                 return False
         return True
 
+    @property
+    def free_bytes(self) -> int:
+        return self.budget - self.state.tree.saved_bytes
+
     def enforce_budget(self) -> None:
         """Splitting a saved span adds bookkeeping, which can tip a full tier over."""
         tree = self.state.tree
@@ -48,7 +52,9 @@ class RamTier:
     def note_access(self, parting: Span, outgrown: int, access: Access) -> None:
         """A request has matched the path to `parting`, and needs no checkpoint up to `outgrown`."""
         for span in parting.ancestry():
-            span.hits += span.used < access.request
+            if span.used < access.request:
+                span.hits += 1
+                span.ahead = False
             touch(span, access)
             if span.end <= outgrown:
                 self.mark_spare(span)

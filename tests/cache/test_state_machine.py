@@ -4,9 +4,11 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -24,7 +26,8 @@ from hypothesis.stateful import (
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
 from llamaprefix.engine.context import Engine
-from llamaprefix.scheduler.loop import THREAD_NAME
+from llamaprefix.scheduler import loop
+from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
 from llamaprefix.testing import KINDS, tiny_model
 from tests.support import (
     EOS,
@@ -34,9 +37,14 @@ from tests.support import (
     WAIT,
     Fault,
     Recorder,
+    Stock,
     cold,
+    costing,
+    looked_ahead,
     text,
     until,
+    user,
+    words,
     wrapped,
 )
 
@@ -85,6 +93,7 @@ class Traffic(RuleBasedStateMachine):
         self.tolerance = tolerance
         self.chats = [text(0, 90) + text(n, 30) for n in range(1, 5)]
         self.streams, self.pins, self.llm = [], [], None
+        self.talks = [[], []]
         self.witness, self.workers = Witness(), ThreadPoolExecutor(4)
 
     @initialize(
@@ -111,6 +120,13 @@ class Traffic(RuleBasedStateMachine):
     def teardown(self):
         self.workers.shutdown()
         if self.llm is not None:
+            stats = self.llm.prefix_cache.stats()
+            SEEN.update(
+                {
+                    name: getattr(stats, f"{name}_tokens")
+                    for name in ("draft", "accepted", "lookahead")
+                }
+            )
             self.llm.close()
 
     def prompt(self, edit):
@@ -140,6 +156,9 @@ class Traffic(RuleBasedStateMachine):
             if self.chats[edit[0]] == prompt:
                 self.chats[edit[0]] = prompt = [*prompt, *chunk["choices"][0]["text"].encode()]
             yield
+
+    def wait_for_the_loop(self):
+        until(lambda: not self.llm._prefix_loaded.backend.loop._serving.locked())
 
     def advance(self, stream, steps):
         try:
@@ -178,10 +197,13 @@ class Traffic(RuleBasedStateMachine):
     def interrupted_request(self, edit, options, way, nth, after):
         with (
             contextlib.suppress(KeyboardInterrupt),
+            mock.patch.object(loop.log, "warning") as logged,
             Fault(nth, after=after, may_miss=True) as fault,
         ):
             self.advance(self.start(edit, options, **way), 3)
-            assert not fault.fired_on, "the interrupt was swallowed"
+            self.wait_for_the_loop()
+            is_logged = any(KeyboardInterrupt in map(type, c.args) for c in logged.call_args_list)
+            assert is_logged or not fault.fired_on, "the interrupt was swallowed"
         if fault.fired_on:
             SEEN["fault on", fault.fired_on.name == THREAD_NAME] += 1
 
@@ -205,6 +227,28 @@ class Traffic(RuleBasedStateMachine):
         self.request((0, "repeat", 0), {}, {}, 1)  # takes the engine back from any loaded state
         with wrapped(f"llama_state_seq_{call}", truncated):
             self.advance(self.start(edit, {}, **way), 2)
+
+    @precondition(lambda self: self.cache.get("lookahead"))
+    @rule(index=st.integers(0, 1), n=numbers, waits=st.booleans())
+    def chat(self, index, n, waits):
+        """Its lookahead runs to its end, or gives way to a request that follows at once."""
+        messages = self.talks[index] = [*self.talks[index][-4:], user(words(n, 1 + n % 40))]
+        with contextlib.suppress(PinError):
+            reply = self.llm.create_chat_completion(messages, max_tokens=10, **GREEDY)
+            messages.append(reply["choices"][0]["message"])
+        if not waits:
+            time.sleep(QUIET_SECONDS)
+            self.request((index, "grow", n), {}, {}, 2)
+        looked_ahead(self.llm)
+
+    @rule(edit=edits, options=views)
+    def score(self, edit, options):
+        prompt, endings = self.prompt(edit), [text(1, 5), text(2, 3)]
+        with contextlib.suppress(PinError):
+            scores = self.llm.with_cache(**options).prefix_cache.score(prompt, endings)
+            rows = Stock.logits_to_logprobs(cold(self.llm, prompt + endings[1]))[-4:-1]
+            error = np.abs(rows[range(3), endings[1]] - scores[1].token_logprobs).max()
+            assert error <= 2 * max(self.tolerance, TOLERANCE)
 
     @rule(edit=edits)
     def warm(self, edit):
@@ -253,7 +297,7 @@ class Traffic(RuleBasedStateMachine):
 
     @invariant()
     def answers_equal_cold(self):
-        until(lambda: not self.llm._prefix_loaded.backend.loop._serving.locked())
+        self.wait_for_the_loop()
         samples, self.witness.samples = self.witness.samples, []
         longest, expected = [], None
         for tokens, logits, report in sorted(samples, key=lambda sample: sample[0], reverse=True):
@@ -281,6 +325,23 @@ def run(kind, **options):
 @pytest.mark.parametrize("kind", MODELS)
 def test_any_traffic_equals_cold(kind, flash):
     run(kind, flash_attn=flash)
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        *((kind, {"flash_attn": n % 2 == 0}) for n, kind in enumerate(MODELS)),
+        ("dense", {}),
+        ("swa", {"swa_full": False, "n_ubatch": 16}),
+    ],
+)
+def test_any_traffic_equals_cold_with_drafts_and_lookahead(kind, settings, monkeypatch):
+    costing(monkeypatch, further_token=0.02)
+    run(kind, cache={"draft": True, "lookahead": True}, **settings)
+    assert SEEN["lookahead"]
+    if kind not in ("recurrent", "hybrid"):  # llama.cpp can't roll these two back
+        assert 0 < SEEN["accepted"] < SEEN["draft"]
 
 
 @pytest.mark.heals

@@ -56,8 +56,9 @@ class Stepper:
         """Returns every token that is decoded until no request is left."""
         with batches() as seen:
             for _ in range(2000):
-                if self.loop.step() is None:
+                if (delay := self.loop.step()) is None:
                     break
+                self.now += delay and AWAY_SECONDS
         assert not self.loop.scheduler
         for recorder in self.recorders:
             recorder.assert_cold(self.llm)

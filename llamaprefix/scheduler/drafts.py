@@ -1,0 +1,159 @@
+"""Speculative decoding without a second model: what to verify in a step, if anything."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import defaultdict, deque
+
+import numpy as np
+
+from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.core.ngrams import Guess, Guesser
+from llamaprefix.scheduler.batching import Batch
+from llamaprefix.scheduler.request import Request
+
+LONGEST_DRAFT = 31
+GUESSING_SHARE = 0.01  # of the time in decodes, which guessing may take beyond what it has saved
+_LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # of a batch; with so few, each is soon measured
+_LEAST_CHANCE = 0.05
+_LEAST_GAIN = 1.03
+_FORCED_CHANCE = 0.95  # a schema forces the text, but the model may split it differently
+_MOST_CREDIT = 0.05  # seconds
+_HOPED_COST = 0.2  # of a further token, in steps, until a batch that long has been measured
+_SAMPLES = 7
+
+
+class BatchCosts:
+    """What a decode of so many tokens takes on this machine, as measured while generating.
+
+    A time is a size's own factor, times a `pace` that all sizes share. The pace follows the length
+    of the context and the machine's load, so that a size which was last tried long ago stays
+    comparable with the others.
+    """
+
+    def __init__(self) -> None:
+        self._pace = 1.0
+        self._last_size = 0
+        self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._factors: dict[int, float] = {}
+        self._curve: tuple[list[int], list[float]] = [], []
+
+    def __bool__(self) -> bool:
+        return bool(self._factors)
+
+    def of(self, n_tokens: int) -> float:
+        if (factor := self._factors.get(n_tokens)) is None:
+            sizes, factors = self._curve
+            beyond = max(0.0, n_tokens / sizes[-1] - 1)
+            factor = float(np.interp(n_tokens, sizes, factors)) * (1 + _HOPED_COST * beyond)
+        return self._pace * factor if n_tokens else 0.0
+
+    def note(self, n_tokens: int, seconds: float) -> None:
+        """When a size repeats, a change is the pace's. Its own factor is learnt at a switch."""
+        samples, is_repeat = self._samples[n_tokens], n_tokens == self._last_size
+        self._last_size = n_tokens
+        if is_repeat and len(samples) > 2:
+            self._pace *= min(max(seconds / self.of(n_tokens), 0.5), 2.0) ** 0.25
+            return
+        samples.append(seconds / self._pace)
+        if len(samples) > 1:  # the first decode of a size also builds its graph
+            self._factors[n_tokens] = statistics.median_low(samples)
+            sizes = sorted(self._factors)
+            self._curve = sizes, [self._factors[size] for size in sizes]
+
+
+class Drafter:
+    """Gives a step's streams their drafts, so that the most tokens come in the least time.
+
+    A guess says how likely each of its tokens is to be sampled, and `costs` what a longer batch
+    takes. Since a batch has as many tokens of each sequence, either all streams get one length, or
+    those with good guesses get a batch of their own. Only the runner calls it.
+    """
+
+    def __init__(self, manager: KVCacheManager) -> None:
+        self.costs = BatchCosts()
+        self._manager = manager
+        self._guesser = Guesser()
+        self._credit = _MOST_CREDIT  # seconds that guessing may still take
+
+    def batches(self, streams: list[Request], reserved: int) -> list[Batch]:
+        """A batch longer than 1 takes each request's `guess`. `reserved` cells are left free."""
+        given = [request for request in streams if request.guess is not None]
+        others = [request for request in streams if request.guess is None]
+        batches = [Batch([request], self._given_length(request)) for request in given]
+        if others:
+            may_guess = self._manager.history is not None and self.costs and self._credit > 0
+            batches += self._guess_and_choose(others) if may_guess else [Batch(others, 1)]
+        added = sum(len(requests) * length for requests, length in batches)
+        state = self._manager.state
+        fits = added == len(streams) or all(
+            (branch := request.handle.resident()) and state.has_room(branch, added + reserved)
+            for request in streams
+        )
+        return batches if fits else [Batch(streams, 1)]
+
+    def note_decode(self, batch: Batch, kept: int, seconds: float) -> None:
+        """`kept` counts the tokens of the batch that stay, and `seconds` is what it took."""
+        if self._manager.history is None:
+            return
+        self.costs.note(len(batch.requests) * batch.length, seconds)
+        saved = 0.0
+        if batch.length > 1 and self.costs:
+            saved = kept * self.costs.of(len(batch.requests)) / len(batch.requests) - seconds
+        self._credit = min(_MOST_CREDIT, self._credit + GUESSING_SHARE * seconds + max(0.0, saved))
+
+    def note_sampled(self, request: Request, count: int) -> None:
+        if request.guess is not None:
+            self._guesser.learn(request.guess, request.tokens[-count:].tolist())
+            request.guess = None
+
+    def _longest(self, n_streams: int) -> int:
+        """A batch with drafts must be one micro-batch, for a recurrent state to roll back."""
+        engine = self._manager.engine
+        fitting = min(engine.n_batch, engine.most_together) // n_streams
+        return max(1, min(fitting, 1 + self._manager.state.pool.rollback))
+
+    def _given_length(self, request: Request) -> int:
+        assert request.guess is not None
+        return min(self._longest(1), 1 + min(len(request.guess.tokens), request.room_to_draft))
+
+    def _guess_and_choose(self, streams: list[Request]) -> list[Batch]:
+        started = time.perf_counter()
+        guessed = [(r, self._guess(r)) for r in streams if r.room_to_draft and self._longest(1) > 1]
+        best, least = [Batch(streams, 1)], self.costs.of(len(streams)) / len(streams) / _LEAST_GAIN
+        longest = max((len(guess.tokens) for _, guess in guessed), default=0)
+        for shorter, length in zip((1, *_LENGTHS), _LENGTHS, strict=False):
+            if shorter > longest:
+                break
+            length = min(length, self._longest(1))
+            gains = {request: sum(guess.chances[: length - 1]) for request, guess in guessed}
+            for group in self._groups(gains, length):
+                rest = [request for request in streams if request not in group]
+                seconds = self.costs.of(len(group) * length) + self.costs.of(len(rest))
+                if (each := seconds / (len(streams) + sum(map(gains.__getitem__, group)))) < least:
+                    least = each
+                    best = [Batch(group, length), *([Batch(rest, 1)] if rest else [])]
+        self._credit -= time.perf_counter() - started
+        return best
+
+    def _groups(self, gains: dict[Request, float], length: int) -> list[list[Request]]:
+        """Who might share a batch of that length: all, or those that gain about the most."""
+        best = max(gains.values())
+        good = [request for request, gain in gains.items() if 2 * gain >= best]
+        groups = [good] if len(good) == len(gains) else [good, list(gains)]
+        return [group for group in groups if length <= self._longest(len(group))]
+
+    def _guess(self, request: Request) -> Guess:
+        history, tokens = self._manager.history, request.tokens
+        assert history is not None
+        most = min(LONGEST_DRAFT, request.room_to_draft, self._manager.state.pool.rollback)
+        request.guess = guess = Guess()
+        if request.forced is not None and (forced := request.forced(tokens)[:most]):
+            for token in forced:
+                guess.append(token, _FORCED_CHANCE)
+            tokens = np.concatenate([tokens, np.array(forced, np.int32)])
+        self._guesser.extend(
+            guess, tokens, history.of(request.handle.namespace), most, _LEAST_CHANCE
+        )
+        return guess
