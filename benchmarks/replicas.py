@@ -23,7 +23,7 @@ from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.replay import policies
 from llamaprefix.replay.fleet import replay_on
 from llamaprefix.replay.trace import read_trace
-from llamaprefix.serve.bodies import Chat
+from llamaprefix.serve.protocols.chat import Chat
 from llamaprefix.serve.service import LocalService, Service, Tenant
 from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import tiny_model
@@ -98,7 +98,8 @@ async def _drive(service_of: Callable[[int], Service], model: Path) -> tuple[flo
     async def send(user: int, request: Request, **more: Any) -> Any:
         body = Chat.model_validate(request.arguments | {"stream": False} | more)
         async with slots:
-            return [each async for each in services[user].generate(Tenant(), body)][-1]["usage"]
+            updates: Any = [e async for e in services[user].generate(Tenant(), body.request())]
+            return updates[-1].events[-1].usage
 
     usages = []
     for turn in range(_TURNS):

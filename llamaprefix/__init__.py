@@ -3,6 +3,7 @@
 from llamaprefix.config import CacheConfig
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.asynchronous import AsyncLlama
+from llamaprefix.dropin.chat_handler import ChatHandler
 from llamaprefix.dropin.install import install
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.dropin.prefix_cache import Pin, PrefixCache
@@ -25,6 +26,7 @@ __all__ = [
     "CacheConfig",
     "Cause",
     "Cell",
+    "ChatHandler",
     "ClosedError",
     "ConfigError",
     "ConsistencyError",

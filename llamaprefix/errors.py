@@ -1,5 +1,18 @@
 """Our errors. Where stock `Llama` raises for the same fault, ours is also of stock's type."""
 
+import jinja2
+
+# What a chat template or handler raises for a chat that it can't take.
+TEMPLATE_FAULTS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+    jinja2.TemplateError,
+)
+
 
 class LlamaPrefixError(Exception):
     """The base of every error that this package raises."""
@@ -27,6 +40,18 @@ class ContextOverflow(PromptError):
 
     def __str__(self) -> str:
         return f"Requested tokens ({self.tokens}) exceed context window of {self.n_ctx}"
+
+
+class ArgumentError(PromptError):
+    """A chat asks for what can't be done, such as tools on a template that has none."""
+
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(name, problem)
+        self.name = name
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.problem}"
 
 
 class SamplingError(LlamaPrefixError, ValueError):

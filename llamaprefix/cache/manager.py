@@ -183,7 +183,9 @@ class KVCacheManager:
         return self.reporter.note_restored(findings, prompt, time.perf_counter() - started)
 
     @_changes
-    def plan_checkpoints(self, handle: Handle, length: int, parting: int, stable: int) -> None:
+    def plan_checkpoints(
+        self, handle: Handle, length: int, parting: int, expected: tuple[int, ...]
+    ) -> None:
         """Choose where `decode` will save the window or recurrent state of a long prefill."""
         branch = handle.resident()
         assert branch is not None
@@ -191,7 +193,9 @@ class KVCacheManager:
             if 2 * self.engine.sizes(branch.seq)[1] < self.executor.ram.free_bytes:
                 handle.checkpoints = {length: False}
         elif handle.store and (self.executor.ram.budget or self.writer):
-            handle.checkpoints = checkpoints_for(branch.length, length, parting, stable, self.n_ctx)
+            handle.checkpoints = checkpoints_for(
+                branch.length, length, parting, expected, self.n_ctx
+            )
             if branch.length == parting >= LEAST_SHARED:
                 self.executor.checkpoint(branch)
 

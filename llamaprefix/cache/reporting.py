@@ -36,6 +36,8 @@ class Prompt:
     is_warm_up: bool = False  # it doesn't count in the statistics
     may_shift: bool = True
     stable: int = 0  # where the next turn of its chat will part from it, if that is known
+    breakpoints: tuple[int, ...] = ()  # where its caller says that other prompts will
+    retains: bool = False  # its caller says that it will come back
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Reporter:
     def note_arrival(self, handle: Handle, plan: Plan, prompt: Prompt) -> Findings:
         """Call it before the plan is applied, which may evict what the prompt parted from."""
         tokens, policy = plan.demand.tokens, self._manager.executor.ram.policy
-        handle.access = policy.access(handle.namespace, tokens, handle.store)
+        handle.access = policy.access(handle.namespace, tokens, handle.store, prompt.retains)
         handle.prompt_length, handle.new_from = len(tokens), plan.match.length
         self._arrivals.append(time.monotonic())
         return self._findings(handle.namespace, plan, prompt, handle.access)

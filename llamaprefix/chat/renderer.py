@@ -7,23 +7,21 @@ import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import jinja2
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
+from llamaprefix.chat.prompter import Prompter
 from llamaprefix.chat.trimming import Messages, messages_to_drop
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import ConfigError, ContextOverflow, PromptError
+from llamaprefix.errors import TEMPLATE_FAULTS, ConfigError, ContextOverflow, PromptError
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Tokens | Messages
 Tools = Sequence[Mapping[str, Any]] | None
 Arguments = Mapping[str, Any]  # those of `create_chat_completion` that shape the prompt
-
-REFUSALS = (ValueError, TypeError, LookupError, RecursionError, jinja2.TemplateError)
 
 _USER, _OTHER_USER = {"role": "user", "content": "a"}, {"role": "user", "content": "7"}
 _REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "7"}
@@ -41,6 +39,13 @@ class Rendered(BaseException):
 
 class NeedsContext(BaseException):
     """A chat handler that was only to be rendered went for the context."""
+
+
+class Breakpoint(NamedTuple):
+    """A place in a chat that its caller expects later requests to share."""
+
+    message: int  # an index
+    text: str  # that message's, up to there
 
 
 class Run(Protocol):
@@ -75,6 +80,14 @@ class Renderer:
         if len(tokens) >= self._n_ctx:
             raise ContextOverflow(len(tokens), self._n_ctx)
         return tokens, dropped
+
+    def whole(self, prompt: PromptLike, tools: Tools) -> list[int]:
+        """Untrimmed, and however long."""
+        messages = _as_messages(prompt)
+        tokens = (
+            self._tokens(prompt) if messages is None else self.render(messages, {"tools": tools})
+        )
+        return list(tokens.tolist())
 
     def prefix(self, prompt: PromptLike, tools: Tools) -> Tokens:
         """What every request that goes on from `prompt` starts with."""
@@ -139,6 +152,18 @@ class Renderer:
         except Exception:  # only a checkpoint is lost; the request's own errors come later
             return None
 
+    def positions(
+        self, messages: Messages, arguments: Arguments, breakpoints: Sequence[Breakpoint]
+    ) -> tuple[int, ...]:
+        """How many of the prompt's tokens lie before each breakpoint."""
+        positions = []
+        with contextlib.suppress(*TEMPLATE_FAULTS):  # they are only hints
+            prompt = self.render(messages, arguments) if breakpoints else NO_TOKENS
+            for index, text in breakpoints:
+                cut = [*messages[:index], {**messages[index], "content": f"{text}\0"}]
+                positions.append(common_prefix(prompt, self.render(cut, arguments)))
+        return tuple(positions)
+
     def fit(
         self, messages: Messages, arguments: Arguments, max_tokens: int | None
     ) -> tuple[Messages, tuple[int, ...]]:
@@ -164,6 +189,9 @@ class Renderer:
 
     def render(self, messages: Messages, arguments: Arguments) -> Tokens:
         llm, given = self._llm, {"messages": list(messages), **arguments}
+        if isinstance(prompter := llm.chat_handler, Prompter):
+            ids = self._run(partial(prompter.tokens, llm, messages, arguments.get("tools")))
+            return self._tokens(ids)
         is_sandboxed = llm.chat_handler is None and llm.chat_format in llm._chat_handlers
         if not is_sandboxed:  # as a Jinja template is; other handlers may edit their arguments
             given = copy.deepcopy(given)
@@ -176,7 +204,8 @@ class Renderer:
 
     def _runs_users_code(self) -> bool:
         """The user's own handler may have side effects, so it is not run just for a head start."""
-        return self._llm.chat_handler is not None and not _only_formats(self._llm.chat_handler)
+        handler = self._llm.chat_handler
+        return not (handler is None or isinstance(handler, Prompter) or _only_formats(handler))
 
     def _tokens(self, prompt: object) -> Tokens:
         if isinstance(prompt, str):
@@ -195,7 +224,7 @@ class Renderer:
         for continuation in continuations:
             try:
                 prompts.append(self.render([*messages, *continuation], arguments))
-            except REFUSALS as refusal:  # many templates insist that roles alternate
+            except TEMPLATE_FAULTS as refusal:  # many templates insist that roles alternate
                 refusals.append(refusal)
         if len(prompts) < 2:
             raise refusals[0]

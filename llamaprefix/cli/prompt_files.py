@@ -17,14 +17,19 @@ class Entry:
     tools: Any = None
 
 
+def read_text(path: Path) -> str:
+    text = as_text(str(path), path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise ValueError(f"{path} is empty")
+    return text
+
+
 def read_entries(path: Path, *, as_system: bool) -> list[Entry]:
     """Raises `ValueError` with the place and the cause."""
     suffix = path.suffix.lower()
     if suffix in (".jsonl", ".ndjson"):
         return [chat for place, value in json_lines(path) for chat in _chats(place, value)]
-    text = as_text(str(path), path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise ValueError(f"{path} is empty")
+    text = read_text(path)
     if suffix == ".json":
         return list(_chats(str(path), parse_json(str(path), text)))
     return [Entry(str(path), [{"role": "system", "content": text}] if as_system else text)]

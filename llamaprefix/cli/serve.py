@@ -1,7 +1,8 @@
-"""`llamaprefix serve`: an OpenAI-compatible server."""
+"""`llamaprefix serve`: a server for OpenAI's and Anthropic's clients."""
 
 from __future__ import annotations
 
+import logging
 import signal
 import socket
 import sys
@@ -13,11 +14,16 @@ import typer
 
 from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
+from llamaprefix.cli.prompt_files import read_text
 from llamaprefix.config import parse_size
-from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Settings
+from llamaprefix.replay.files import parse_json
+from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Defaults, Settings
 
 if TYPE_CHECKING:
     from llamaprefix.serve.service import Service
+
+
+_DEFAULTS = "Defaults for requests"
 
 
 def _option(panel: str, meaning: str | None = None, **settings: Any) -> Any:
@@ -41,6 +47,11 @@ def serve(
     max_queue: Annotated[
         int, _option("Server", "With so many in flight, a request gets 429.", min=1)
     ] = MAX_QUEUE,
+    cors_origin: Annotated[
+        list[str] | None, _option("Server", "Repeat it for each site whose pages may call.")
+    ] = None,
+    log_requests: Annotated[bool, _option("Server", "A line for each, without its text.")] = True,
+    alias: Annotated[str | None, _option("Model", "Its name. Default: the file's.")] = None,
     n_ctx: Annotated[int, _option("Model", "The most tokens in one request.", min=1)] = N_CTX,
     n_threads: Annotated[
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
@@ -49,10 +60,23 @@ def serve(
     n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
     flash_attn: Annotated[bool, _option("Model")] = True,
     chat_format: Annotated[str | None, _option("Model", "Default: the model's template.")] = None,
+    chat_template_file: Annotated[
+        Path | None, _option("Model", "A Jinja template to use.", exists=True, dir_okay=False)
+    ] = None,
     type_k: Annotated[KeyType, _option("Model", case_sensitive=False)] = KeyType.F16,
     type_v: Annotated[KeyType, _option("Model", case_sensitive=False)] = KeyType.F16,
     lora_path: Annotated[Path | None, _option("Model", exists=True, dir_okay=False)] = None,
     lora_scale: Annotated[float, _option("Model")] = 1.0,
+    chat_template_kwargs: Annotated[
+        str, _option(_DEFAULTS, "A JSON object of arguments for the template.")
+    ] = "{}",
+    temperature: Annotated[float | None, _option(_DEFAULTS, min=0, max=2)] = None,
+    top_k: Annotated[int | None, _option(_DEFAULTS, min=0, max=2**31 - 1)] = None,
+    top_p: Annotated[float | None, _option(_DEFAULTS, min=0, max=1)] = None,
+    min_p: Annotated[float | None, _option(_DEFAULTS, min=0, max=1)] = None,
+    presence_penalty: Annotated[float | None, _option(_DEFAULTS, min=-2, max=2)] = None,
+    repeat_penalty: Annotated[float | None, _option(_DEFAULTS, min=0.1, max=10)] = None,
+    max_tokens: Annotated[int | None, _option(_DEFAULTS, min=1)] = None,
     pool_tokens: Annotated[
         int | None, _option("Cache", "Cells for all running requests. Default: --n-ctx.")
     ] = None,
@@ -69,11 +93,12 @@ def serve(
     ray_address: Annotated[str | None, _option("Ray", "Default: start a local Ray.")] = None,
     gpus_per_replica: Annotated[float, _option("Ray", min=0)] = 0,
 ) -> None:
-    """Serve a model over OpenAI's API."""
+    """Serve a model over OpenAI's and Anthropic's APIs."""
     with needing_extra("server"):
         import uvicorn
 
         from llamaprefix.serve.app import make_app
+        from llamaprefix.serve.bodies import Sampling
         from llamaprefix.serve.gate import GRACE_SECONDS, LOCAL_HOSTS, Rules
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
@@ -104,12 +129,30 @@ def serve(
             "lookahead": lookahead,
         }
         keys = tuple(api_key or ())
-        settings = Settings(str(model.absolute()), llama, cache, len(keys), replicas or 1)
+        sampling = Sampling(
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            presence_penalty=presence_penalty,
+            repeat_penalty=repeat_penalty,
+            max_tokens=max_tokens,
+        )
+        if chat_format and chat_template_file:
+            raise ValueError("give --chat-format or --chat-template-file, not both")
+        defaults = Defaults(
+            alias=alias,
+            chat_template=chat_template_file and read_text(chat_template_file),
+            template_kwargs=_object("--chat-template-kwargs", chat_template_kwargs),
+            sampling=sampling.sampling(),
+        )
+        settings = Settings(str(model.absolute()), llama, cache, len(keys), replicas or 1, defaults)
         rules = Rules(
             api_keys=keys,
             metrics_key=metrics_key,
             max_body=parse_size("--max-body", max_body or settings.max_body),
             max_queue=max_queue,
+            cors_origins=tuple(origin.rstrip("/").lower() for origin in cors_origin or ()),
             is_local=host in LOCAL_HOSTS,
         )
         listener = stack.enter_context(_listen(host, port))
@@ -117,19 +160,42 @@ def serve(
             service = _on_ray(stack, settings, ray_address, replicas or 1, gpus_per_replica)
         else:
             service = _in_process(stack, settings)
+        if service.lack_of_tools:
+            cure = "a request with tools will be refused. --chat-template-file can give it another"
+            notes.print(f"Note: {service.lack_of_tools}, so {cure}.", soft_wrap=True)
+        if log_requests:
+            _show_request_log()
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
-        greeting = f"Serving {model.stem} at {url}/v1, with a picture of the cache at {url}/cache"
+        greeting = (
+            f"Serving {service.model} at {url}/v1, with a picture of the cache at {url}/cache"
+        )
         notes.print(printable(greeting), soft_wrap=True)
         app = make_app(service, rules)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
         uvicorn.Server(config).run([listener])
 
 
+def _object(option: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := parse_json(option, text), dict):
+        raise ValueError(f"{option} must be a JSON object")
+    return value
+
+
+def _show_request_log() -> None:
+    handler, log = logging.StreamHandler(), logging.getLogger("llamaprefix.requests")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
 def _in_process(stack: ExitStack, settings: Settings) -> Service:
     from llamaprefix.serve.service import LocalService
 
-    return LocalService(stack.enter_context(closing(settings.load())), settings.tenants)
+    return LocalService(
+        stack.enter_context(closing(settings.load())), settings.tenants, settings.defaults
+    )
 
 
 def _on_ray(

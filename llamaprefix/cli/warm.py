@@ -10,13 +10,12 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
-from llamaprefix.chat.renderer import REFUSALS
 from llamaprefix.cli.options import KeyType, ModelPath
 from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries
 from llamaprefix.config import CacheConfig
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.errors import PromptError, StoreError
+from llamaprefix.errors import TEMPLATE_FAULTS, PromptError, StoreError
 from llamaprefix.report import Report
 
 _AS_DEPLOYED = "Must be as in the application, or the state is not found"
@@ -91,7 +90,7 @@ def _warm_all(llm: Llama, entries: list[Entry]) -> list[Report]:
         for entry in entries:
             try:
                 reports.append(cache.warm(entry.prompt, tools=entry.tools))
-            except REFUSALS as error:
+            except TEMPLATE_FAULTS as error:
                 raise PromptError(f"{entry.place}: {error}") from error
             cache.flush()
     return reports

@@ -232,14 +232,18 @@ class Planner:
 
 
 def checkpoints_for(
-    start: int, length: int, parting: int, stable: int, n_ctx: int
+    start: int, length: int, parting: int, expected: tuple[int, ...], n_ctx: int
 ) -> dict[int, bool]:
     """Where a prefill of [start, length) keeps checkpoints, and whether each is only a spare.
 
-    They go where the prompt parts from another, where its next turn will part from it, and before
-    its last token. Spares lie through a long text, about eight to a full context.
+    They go where the prompt parts from another, where others are `expected` to part from it, and
+    before its last token. Spares lie through a long text, about eight to a full context.
     """
     gap = min(max(n_ctx // 8, _LEAST_CHECKPOINT_GAP), _MOST_CHECKPOINT_GAP)
     spares = dict.fromkeys(range((start // gap + 1) * gap, length - gap // 4, gap), True)
-    needed = [stable, length - 1, *([parting] if start + LEAST_SHARED <= parting < length else [])]
+    needed = [
+        *expected,
+        length - 1,
+        *([parting] if start + LEAST_SHARED <= parting < length else []),
+    ]
     return spares | {position: False for position in needed if position > start}

@@ -61,8 +61,11 @@ class Policy:
     def peek(self, namespace: str, prompt: Tokens) -> Access:
         return self._ghost_table.recognise(namespace, prompt).access
 
-    def access(self, namespace: str, prompt: Tokens, stored: bool = True) -> Access:
-        access, returned = self._ghost_table.access(namespace, prompt, stored)
+    def access(
+        self, namespace: str, prompt: Tokens, stored: bool = True, retains: bool = False
+    ) -> Access:
+        """With `retains`, a new prompt counts as a chat that has come back once already."""
+        access, returned = self._ghost_table.access(namespace, prompt, stored, int(retains))
         ghosts = np.frombuffer(access.groups, np.uint8)
         crossing = self._idle[(self.now - _EDGES) % _HORIZON]  # each is now an edge's age
         crossing[0] = self._idle[self.now % _HORIZON] = np.bincount(ghosts, minlength=_GROUPS)

@@ -62,16 +62,18 @@ class GhostTable:
         self._table = np.zeros(2**_SLOT_BITS, _GHOST)
         self._weights: NDArray[np.uint64] = np.empty(0, np.uint64)
 
-    def access(self, namespace: str, prompt: Tokens, stored: bool = True) -> tuple[Access, Ghosts]:
+    def access(
+        self, namespace: str, prompt: Tokens, stored: bool = True, least_turns: int = 0
+    ) -> tuple[Access, Ghosts]:
         """Also returns the ghosts that the prompt came back to, as they were."""
-        access, ghosts, pages, ended = self.recognise(namespace, prompt)
+        access, ghosts, pages, ended = self.recognise(namespace, prompt, least_turns)
         self.requests = access.request
         ghosts["stored"] = stored
         self._table["group"][_slots(ended["hash"])] = _BACK  # it stays, for a regenerated turn
         self._table[_slots(ghosts["hash"])] = ghosts
         return access, np.concatenate([pages, ended[ended["group"] != _BACK]])
 
-    def recognise(self, namespace: str, prompt: Tokens) -> Recognised:
+    def recognise(self, namespace: str, prompt: Tokens, least_turns: int = 0) -> Recognised:
         request = self.requests + 1
         length = max(1, len(prompt) - UNSTABLE_TOKENS)
         terms, full = self._terms(namespace, prompt), len(prompt) // BLOCK_TOKENS
@@ -84,7 +86,7 @@ class GhostTable:
         near = terms[start : min(length, (seen + 1) * BLOCK_TOKENS)].cumsum()
         ends, is_end = self._look_up(~(near + terms[:start].sum()))
         ended = ends[is_end][-1:]
-        turns, previous = 0, None
+        turns, previous = least_turns, None
         if len(ended):
             previous, grew = int(ended["request"][0]), len(prompt) - int(ended["length"][0])
             turns = min(_MOST_COUNT, int(ended["turns"][0]) + (grew >= UNSTABLE_TOKENS))

@@ -69,9 +69,15 @@ class AsyncLlama:
         return await self.run(work)
 
     async def _iterate(
-        self, work: Callable[[Llama], Iterable[T]], **options: Any
+        self,
+        work: Callable[[Llama], Iterable[T]],
+        progress: Callable[[int, int], T] | None = None,
+        **options: Any,
     ) -> AsyncGenerator[T, None]:
-        """The thread runs ahead of a slow reader, so it keeps its place in the batch."""
+        """The thread runs ahead of a slow reader, so it keeps its place in the batch.
+
+        `progress` makes an item for each chunk of a prefill but the last.
+        """
         loop, cancel = asyncio.get_running_loop(), threading.Event()
         arrived: asyncio.Queue[tuple[T, BaseException | None]] = asyncio.Queue()
 
@@ -79,6 +85,9 @@ class AsyncLlama:
             if not cancel.is_set():
                 with contextlib.suppress(RuntimeError):  # the loop has been closed
                     loop.call_soon_threadsafe(arrived.put_nowait, (item, error))
+
+        if progress is not None:
+            options["on_prefill"] = lambda done, total: done < total and send(progress(done, total))
 
         def produce() -> None:
             try:

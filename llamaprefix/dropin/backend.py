@@ -183,10 +183,12 @@ class Backend:
         on_progress = call.options.on_progress
         request = self._request(call, tokens, is_prompt=True, **fields)
         request.reports_progress = on_progress is not None
+        request.streams_progress = call.options.on_prefill is not None
+        on_progress = on_progress or call.options.on_prefill
         request.drafts_in_caller = draft_model is not None and self.manager.state.pool.rollback > 0
         if not request.drafts_in_caller:
             draft_model = None
-        if self.witnesses or call.options.on_sample:
+        if self.witnesses or call.on_sample:
             request.sample = self._watched(request, call)
         with contextlib.closing(self.loop.run(request)) as outputs:
             for output in outputs:
@@ -287,7 +289,12 @@ class Backend:
             request.limit = request.n_computed
         if is_prompt:
             stable = 0 if call.unstable is None else len(tokens) - call.unstable
-            request.prompt = Prompt(reuse=options.reuse, stable=stable)
+            request.prompt = Prompt(
+                reuse=options.reuse,
+                stable=stable,
+                breakpoints=call.breakpoints,
+                retains=options.retains,
+            )
             if call.external is None:
                 upkeep.mend_pins(self.loop)
         return request
@@ -322,7 +329,7 @@ class Backend:
             call.options.on_report(report)
 
     def _watched(self, request: Request, call: Call) -> Callable[[Tokens, Logits], int]:
-        pick, on_sample = request.sample, call.options.on_sample
+        pick, on_sample = request.sample, call.on_sample
         assert pick is not None
 
         def watched(tokens: Tokens, logits: Logits) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -87,6 +88,10 @@ class Call:
     epoch: int = 0  # in which the state was loaded
 
     unstable: int | None = None  # how much of its prompt's end the chat's next turn will change
+    breakpoints: tuple[int, ...] = ()  # positions in its prompt
+    markers: frozenset[int] = frozenset()  # control tokens whose text its reply is to have
+    on_sample: Callable[[int, Logits], object] | None = None  # perhaps in the engine loop
+    said: list[dict[str, Any]] | None = None  # the messages that the chat goes on with, if parsed
     chat: Chat = field(default_factory=Chat)
     report: Report | None = None
     reply: Reply | None = None

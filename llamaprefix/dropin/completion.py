@@ -15,6 +15,7 @@ from typing import Any
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import StoppingCriteriaList
 
+from llamaprefix.chat.events import Json
 from llamaprefix.chat.renderer import completion_tokens
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.attributes import CallAttributes
@@ -23,8 +24,6 @@ from llamaprefix.engine.sampling import Bias, QuickProcessor
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import ContextOverflow
 from llamaprefix.scheduler.reply import Reply
-
-Json = dict[str, Any]
 
 _DEFAULTS = {
     name: parameter.default
@@ -55,15 +54,9 @@ class Completion:
     def chunks(self, *, is_overridden: bool, has_own_text: bool) -> Iterator[Any]:
         """`is_overridden` says that a subclass has a hand in generating."""
         llm, arguments, n_ctx = self._llm, self._arguments, self._backend.n_ctx
-        if biases := arguments["logit_bias"]:  # upstream drops both a bias and a processor
-            processors = arguments["logits_processor"] or ()
-            arguments["logits_processor"] = [*processors, Bias(biases, llm._n_vocab)]
-        arguments["logit_bias"] = None
+        arguments |= bias_as_processor(arguments, llm._n_vocab)
         ids = completion_tokens(llm, self._prompt, arguments["suffix"])
-        if len(ids) >= n_ctx:
-            raise ContextOverflow(len(ids), n_ctx)
-        room, wanted = n_ctx - len(ids), arguments["max_tokens"]
-        max_tokens = room if wanted is None or wanted <= 0 else math.ceil(min(wanted, room))
+        max_tokens = reply_limit(len(ids), n_ctx, arguments["max_tokens"])
         if arguments["logprobs"] is not None or not len(self._prompt) or not has_own_text:
             yield from self._by_upstream(max_tokens)
             return
@@ -71,7 +64,9 @@ class Completion:
         tokens = as_tokens(ids, llm._n_vocab)
         self._begin(ids)
         self._call.reply = reply = Reply(
-            self._backend.tokenizer.piece_of_reply, self._stops(), max_tokens
+            self._backend.tokenizer.pieces_with(self._call.markers),
+            as_stops(arguments["stop"]),
+            max_tokens,
         )
         has_hooks = is_overridden or self._has_hooks(ids[-1])
         texts = self._by_generate(tokens, reply) if has_hooks else self._in_the_loop(tokens, reply)
@@ -86,15 +81,6 @@ class Completion:
         if llm.verbose:
             llm._ctx.reset_timings()
         llm.set_seed(random.Random(llm._seed).randint(0, 2**32) if seed is None else seed)
-
-    def _stops(self) -> list[bytes]:
-        stop = self._arguments["stop"]
-        stops = stop if isinstance(stop, list) else [stop] if isinstance(stop, str) else []
-        return [each.encode() for each in stops]
-
-    def _sampling(self) -> Json:
-        arguments = self._arguments
-        return {"temp": arguments["temperature"], **{name: arguments[name] for name in _SAMPLING}}
 
     def _has_hooks(self, last_token: int) -> bool:
         """Whether any of the user's code, or state that only upstream's code keeps, is involved."""
@@ -122,7 +108,7 @@ class Completion:
         return is_known and last_token not in ends and all(piece_of(end) is None for end in ends)
 
     def _in_the_loop(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
-        sampler: Any = self._llm._init_sampler(**self._sampling())
+        sampler: Any = self._llm._init_sampler(**sampling_of(self._arguments))
         processors = self._arguments["logits_processor"]
         yield from self._backend.generate(
             self._call,
@@ -137,7 +123,9 @@ class Completion:
 
     def _by_generate(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
         llm, criteria = self._llm, self._arguments["stopping_criteria"]
-        for token in llm.generate(tokens.tolist(), stopping_criteria=criteria, **self._sampling()):
+        for token in llm.generate(
+            tokens.tolist(), stopping_criteria=criteria, **sampling_of(self._arguments)
+        ):
             yield from reply.add(token)
             if reply.finish_reason is not None:
                 break
@@ -184,6 +172,32 @@ class Completion:
             yield chunk(text, reply.finish_reason) | {"usage": usage_of(n_prompt, reply.n_tokens)}
 
 
+def reply_limit(n_prompt: int, n_ctx: int, wanted: float | None) -> int:
+    if n_prompt >= n_ctx:
+        raise ContextOverflow(n_prompt, n_ctx)
+    room = n_ctx - n_prompt
+    return room if wanted is None or wanted <= 0 else math.ceil(min(wanted, room))
+
+
+def bias_as_processor(arguments: Json, n_vocab: int) -> Json:
+    """The arguments to replace. Given both a bias and a processor, upstream drops both."""
+    processors = arguments.get("logits_processor")
+    if biases := arguments.get("logit_bias"):
+        processors = [*(processors or ()), Bias(biases, n_vocab)]
+    return {"logit_bias": None, "logits_processor": processors}
+
+
+def as_stops(stop: object) -> list[bytes]:
+    stops = stop if isinstance(stop, list) else [stop] if isinstance(stop, str) else []
+    return [each.encode() for each in stops]
+
+
+def sampling_of(arguments: Json) -> Json:
+    """Those of `generate`, from those of a completion."""
+    given = _DEFAULTS | arguments
+    return {"temp": given["temperature"], **{name: given[name] for name in _SAMPLING}}
+
+
 def completion_head(model: str) -> Json:
     identity = f"cmpl-{uuid.uuid4()}"
     return {
@@ -200,3 +214,16 @@ def usage_of(n_prompt: int, n_completion: int) -> Json:
         "completion_tokens": n_completion,
         "total_tokens": n_prompt + n_completion,
     }
+
+
+def with_details(usage: Json, call: Call, *, drafts: bool) -> Json:
+    """Add what the cache and the drafts saved, under OpenAI's names."""
+    cached = call.report.cached_tokens if call.report else 0
+    cached = min(cached, usage.get("prompt_tokens", cached))
+    usage.setdefault("prompt_tokens_details", {"cached_tokens": cached})
+    if drafts:
+        usage["completion_tokens_details"] = {
+            "accepted_prediction_tokens": call.n_accepted,
+            "rejected_prediction_tokens": call.n_drafted - call.n_accepted,
+        }
+    return usage

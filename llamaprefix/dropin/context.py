@@ -71,7 +71,10 @@ class CallSampler:
         for witness in ctx.frames.backend.witnesses:
             if call.external is None:  # else its state is not that of its tokens
                 witness.on_sample(call.input_ids[: call.n_tokens + idx + 1], logits, call.report)
-        return self.pick(call.tokens, logits)
+        token = self.pick(call.tokens, logits)
+        if call.on_sample is not None:
+            call.on_sample(token, logits)
+        return token
 
     def pick(self, tokens: Tokens, logits: Logits) -> int:
         """The token to follow `tokens`. It needs no frame, so the engine loop can call it."""

@@ -20,7 +20,7 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
 from llamaprefix.dropin.call import Call, Origin
-from llamaprefix.dropin.completion import Completion, usage_of
+from llamaprefix.dropin.completion import Completion, with_details
 from llamaprefix.dropin.context import CallSampler
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.loading import Loader
@@ -108,24 +108,6 @@ class Llama(Views):
         options = self._prefix_frames.latest.options
         return PrefixCache(backend, options, self._renderer())
 
-    def _latest_usage(self) -> dict[str, Any]:
-        """What stock would report for the completion that just ended, had it not been a stream."""
-        call = self._prefix_frames.latest
-        assert call.report is not None and call.reply is not None
-        return self._with_details(usage_of(call.report.prompt_tokens, call.reply.n_tokens), call)
-
-    def _with_details(self, counts: dict[str, Any], call: Call) -> dict[str, Any]:
-        """Add what the cache and the drafts saved to a reply's usage, under OpenAI's names."""
-        cached = call.report.cached_tokens if call.report else 0
-        cached = min(cached, counts.get("prompt_tokens", cached))
-        counts.setdefault("prompt_tokens_details", {"cached_tokens": cached})
-        if self._prefix_frames.backend.config.draft:
-            counts["completion_tokens_details"] = {
-                "accepted_prediction_tokens": call.n_accepted,
-                "rejected_prediction_tokens": call.n_drafted - call.n_accepted,
-            }
-        return counts
-
     def _look_ahead(
         self, call: Call, messages: Messages, shaping: Arguments, max_tokens: int | None
     ) -> None:
@@ -134,13 +116,14 @@ class Llama(Views):
         is_exact = call.external is None and not call.handle.is_approximate()
         if backend.lookahead is None or not (options.store and options.reuse and is_exact):
             return
-        model, namespace = weakref.ref(owner or self), options.namespace
+        model, namespace, handler = weakref.ref(owner or self), options.namespace, self.chat_handler
 
         def next_turns() -> tuple[Tokens | None, Tokens | None]:
             if (llm := model()) is None:
                 return None, None
-            renderer = llm._derive(namespace=namespace, store=False)._renderer()
-            return renderer.next_turns(messages, shaping, max_tokens)
+            view = llm._derive(namespace=namespace, store=False)
+            view.chat_handler = handler
+            return view._renderer().next_turns(messages, shaping, max_tokens)
 
         backend.lookahead.offer(call.handle, next_turns)
 
@@ -155,11 +138,15 @@ class Llama(Views):
         given, max_tokens = tuple(bound.arguments["messages"]), bound.arguments.get("max_tokens")
         messages, dropped = renderer.fit(list(given), shaping, max_tokens)
         bound.arguments["messages"] = messages
-        needs_checkpoints = frames.backend.memory.needs_checkpoints
-        unstable = renderer.unstable_length(messages, shaping) if needs_checkpoints else None
+        unstable, breakpoints = None, frames.latest.options.breakpoints
+        positions: tuple[int, ...] = ()
+        if frames.backend.memory.needs_checkpoints:
+            unstable = renderer.unstable_length(messages, shaping)
+            kept = [each for each in breakpoints if not dropped or each.message < dropped[0]]
+            positions = renderer.positions(messages, shaping, kept)
 
         call = frames.begin()
-        call.unstable = unstable
+        call.unstable, call.breakpoints = unstable, positions
         call.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
         try:
             handle_chat = functools.partial(StockLlama.create_chat_completion, **bound.kwargs)
@@ -169,16 +156,16 @@ class Llama(Views):
             raise
 
         def look_ahead() -> None:
-            if call.options.looks_ahead and call.reply is not None:
-                said = {"role": "assistant", "content": call.reply.text}
-                self._look_ahead(call, [*given, said], shaping, max_tokens)
+            if call.reply is not None and call.said != []:
+                said = call.said or [{"role": "assistant", "content": call.reply.text}]
+                self._look_ahead(call, [*given, *said], shaping, max_tokens)
 
         if isinstance(reply, Iterator):
             return frames.drive(reply, call, Phase.HANDLER, owner=True, then=look_ahead)
         frames.end(call)
         look_ahead()
         if isinstance(reply, dict) and isinstance(counts := reply.get("usage"), dict):
-            self._with_details(cast(dict[str, Any], counts), call)
+            with_details(cast(dict[str, Any], counts), call, drafts=frames.backend.config.draft)
         return reply
 
     @_replaces(StockLlama._create_completion)
@@ -197,7 +184,7 @@ class Llama(Views):
         )
         for chunk in frames.drive(chunks, call, Phase.COMPLETION, owner=chat is None):
             if "usage" in chunk:
-                self._with_details(chunk["usage"], call)
+                with_details(chunk["usage"], call, drafts=frames.backend.config.draft)
             yield chunk
 
     def _is_overridden(self, name: str) -> bool:

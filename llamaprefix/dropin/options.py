@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.config import require_flag
-from llamaprefix.engine.context import Logits
 from llamaprefix.errors import ConfigError
 from llamaprefix.report import Report
 
@@ -20,8 +20,9 @@ class Options:
     on_report: Callable[[Report], object] | None = None
     on_progress: Callable[[int, int], object] | None = None
     cancel: threading.Event | None = None  # once it is set, requests end at their next step
-    on_sample: Callable[[int, Logits], object] | None = None  # in the engine loop, for logprobs
-    looks_ahead: bool = True  # False if the caller knows better what the reply's message will be
+    on_prefill: Callable[[int, int], object] | None = None  # as on_progress, but nothing waits
+    breakpoints: tuple[Breakpoint, ...] = ()  # hints of where a chat's checkpoints should lie
+    retains: bool = False  # a hint that the prompt will come back after a long time
     is_root: bool = True  # these are the instance's own, which sees every namespace
 
     def __post_init__(self) -> None:

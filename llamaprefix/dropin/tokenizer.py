@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 from array import array
+from collections.abc import Callable
 from functools import cached_property
 
 from cachetools import LRUCache
@@ -65,6 +66,15 @@ class CheckedTokenizer(LlamaTokenizer):
             is_end = llama_vocab_is_eog(vocab, token)
             self._reply_pieces[token] = None if is_end else piece_of(vocab, token, special=False)
         return self._reply_pieces[token]
+
+    def pieces_with(self, markers: frozenset[int]) -> Callable[[int], bytes | None]:
+        """As `piece_of_reply`, but those control tokens have their text."""
+
+        def piece(token: int) -> bytes | None:
+            plain = self.piece_of_reply(token)
+            return self._join([token], True) if plain == b"" and token in markers else plain
+
+        return piece if markers else self.piece_of_reply
 
     def text(self, tokens: Tokens) -> str:
         return self.octets(tokens).decode(errors="replace")

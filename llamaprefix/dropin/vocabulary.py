@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
 
+from llamaprefix.chat.prompter import Prompter
 from llamaprefix.chat.renderer import Rendered, Renderer, require_plain_format
 from llamaprefix.core.memory import Memory
 from llamaprefix.dropin.lifetime import Lifetime
@@ -25,10 +26,17 @@ class Vocabulary(StockLlama):
         self.reader = CheckedTokenizer(self, Lifetime())
         self.namespace = ""
 
-    def renderer(self, n_ctx: int, namespace: str = "", *, trims: bool = False) -> Renderer:
+    def renderer(
+        self,
+        n_ctx: int,
+        namespace: str = "",
+        *,
+        trims: bool = False,
+        handler: Prompter | None = None,
+    ) -> Renderer:
         """It remembers tokenized text for that namespace alone."""
         view = object.__new__(_View)
-        vars(view).update(vars(self), namespace=namespace, owner=self)
+        vars(view).update(vars(self), namespace=namespace, owner=self, chat_handler=handler)
         return Renderer(view, n_ctx, trims=trims)
 
     def kind_of_memory(self) -> Memory:

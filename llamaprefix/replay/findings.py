@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llamaprefix.cache.reporting import Prompt
-from llamaprefix.chat.renderer import REFUSALS
 from llamaprefix.core.branch import Handle
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.engine.costs import Costs
+from llamaprefix.errors import TEMPLATE_FAULTS
 from llamaprefix.insight.places import Chat
 from llamaprefix.replay.log import Logged
 from llamaprefix.replay.null import TOKEN_BYTES, null_loop
@@ -69,7 +69,7 @@ class Replay:
     def serve(self, logged: Logged) -> None:
         try:
             request, reply = self._request(logged)
-        except REFUSALS as error:
+        except TEMPLATE_FAULTS as error:
             raise ValueError(f"{logged.place}: {error}") from error
         handle, length = request.handle, len(request.tokens)
         self._loop.evaluate(request)

@@ -24,7 +24,7 @@ class Reply:
         self.max_tokens = max_tokens
         self.n_tokens = 0
         self.finish_reason: FinishReason | None = None
-        self.has_met_a_stop = False
+        self.stop: bytes | None = None  # the one that ended it
         self._piece_of = piece_of
         self._stops = stops
         self._openers = frozenset(stop[0] for stop in stops) if all(stops) else _EVERY_BYTE
@@ -48,9 +48,9 @@ class Reply:
         count = len(self._held)
         if self._stops:
             held = b"".join(self._held)
-            if starts := [at for stop in self._stops if (at := held.find(stop)) >= 0]:
-                self._cut_at(min(starts))
-                self.has_met_a_stop = True
+            if found := [(at, stop) for stop in self._stops if (at := held.find(stop)) >= 0]:
+                start, self.stop = min(found)
+                self._cut_at(start)
                 return self.finish("stop")
             count = self._count_within(len(held) - max(_overlap(held, s) for s in self._stops))
         return self.finish("length") if is_last else self._release(count)

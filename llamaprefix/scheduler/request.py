@@ -74,6 +74,7 @@ class Request:
     forgettings: int = 0  # of a lookahead: it ends once the cache has been told to forget again
     streams: bool = False  # each chunk of the reply is sent as it comes
     reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
+    streams_progress: bool = False  # it sends an output there, and goes on
     on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
     cancel: threading.Event | None = None
 

@@ -17,7 +17,7 @@ from llamaprefix.scheduler.request import Output, Request, Status
 from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
-LOOKAHEAD_SECONDS = 0.05  # the same for a lookahead, and a request that arrives meanwhile
+LOOKAHEAD_SECONDS = 0.03  # the same for a lookahead, and a request that arrives meanwhile
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
 _NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
@@ -146,6 +146,8 @@ class Runner:
             # One that has lost work goes on to its end, or two could undo each other forever.
             if request.reports_progress and not request.handle.lost_work:
                 self._send(request, Status.PAUSED)
+            elif request.streams_progress:
+                self._send(request, Status.RUNNING)
         else:
             request.logits = rows[-1].copy() if len(rows) else None
             self._send(request, Status.FINISHED)

@@ -264,8 +264,8 @@ class Scheduler:
         is_long = not request.was_admitted and request.remaining >= LEAST_SHARED
         if manager.memory.needs_checkpoints and (prompt or is_long or handle.is_lookahead):
             parting = findings.report.matched_tokens if findings else plan.match.length
-            stable = prompt.stable if prompt else 0
-            manager.plan_checkpoints(handle, len(request.tokens), parting, stable)
+            expected = (prompt.stable, *prompt.breakpoints) if prompt else ()
+            manager.plan_checkpoints(handle, len(request.tokens), parting, expected)
         request.n_computed, request.was_admitted = plan.reused, True
         request.stored, request.wanted, request.blobs = None, (), {}
 

@@ -2,33 +2,38 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
-import logging
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
 from importlib.metadata import version
 from typing import get_args
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
+from pydantic import AliasChoices, Field
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
-from starlette.responses import Response, StreamingResponse
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
 
-from llamaprefix.dropin.asynchronous import started
-from llamaprefix.serve.bodies import Chat, Completion, Generation, Prompted
+from llamaprefix.chat.events import Json
+from llamaprefix.serve.answer import Answer
+from llamaprefix.serve.bodies import Prompted
 from llamaprefix.serve.gate import Gate, Rules, too_large
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.page import add_page
-from llamaprefix.serve.refusal import Refusal, json_response
-from llamaprefix.serve.service import Action, Service, Tenant
-from llamaprefix.serve.tool_calls import Json
+from llamaprefix.serve.protocols import Asking
+from llamaprefix.serve.protocols.chat import Chat
+from llamaprefix.serve.protocols.completions import Completion
+from llamaprefix.serve.protocols.messages import Messages
+from llamaprefix.serve.protocols.responses import Responses
+from llamaprefix.serve.refusal import FAILED, Refusal, json_response, refusing
+from llamaprefix.serve.service import Action, Service
 
-log = logging.getLogger("llamaprefix")
+_UNIONS = ("prompt", "tool_choice")
 
-_FAILED = Refusal(500, "the server failed; its log has the cause")
+
+class Tokenize(Prompted):
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
 
 
 def make_app(service: Service, rules: Rules) -> FastAPI:
@@ -36,28 +41,17 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
     app = FastAPI(
         title="llamaprefix", version=version("llamaprefix"), docs_url=None, redoc_url=None
     )
-    metrics, created = Metrics(), int(time.time())
+    metrics = Metrics()
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=rules.max_body)
     app.add_middleware(Gate, rules=rules, metrics=metrics)
+    if origins := rules.cors_origins:
+        app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return _as_refusal(error, rules).response()
+        return _as_refusal(error, rules).response(request.scope["path"])
 
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: Chat, request: Request) -> Response:
-        return await _generate(service, metrics, request.scope["tenant"], body)
-
-    @app.post("/v1/completions")
-    async def completions(body: Completion, request: Request) -> Response:
-        return await _generate(service, metrics, request.scope["tenant"], body)
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": service.model, "object": "model", "created": created, "owned_by": "local"}
-        return json_response({"object": "list", "data": [model]})
 
     @app.get("/health")
     async def health() -> Response:
@@ -72,45 +66,73 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
     def add_cache_route(action: Action) -> None:
         @app.post(f"/cache/{action}", name=action)
         async def act(body: Prompted, request: Request) -> Response:
-            return json_response(await service.act(action, request.scope["tenant"], body))
+            with refusing("messages"):
+                asked = body.request()
+            return json_response(await service.act(action, request.scope["tenant"], asked))
 
+    _add_generation(app, service)
+    _add_models(app, service)
     for action in get_args(Action):
         add_cache_route(action)
     add_page(app, service)
     return app
 
 
-async def _generate(
-    service: Service, metrics: Metrics, tenant: Tenant, body: Generation
-) -> Response:
-    began = time.perf_counter()
-    replies = await started(service.generate(tenant, body))  # so that an error gets its status
-    if not body.stream:
-        (reply,) = [each async for each in replies]
-        metrics.note_usage(tenant, reply["usage"])
-        return json_response(reply)
-    metrics.note_first_chunk(tenant, time.perf_counter() - began)
-    wants_usage = bool(body.stream_options and body.stream_options.include_usage)
-    events = _events(replies, metrics, tenant, wants_usage)
-    return StreamingResponse(events, 200, {"Cache-Control": "no-cache"}, "text/event-stream")
+def _add_generation(app: FastAPI, service: Service) -> None:
+    async def generate(body: Asking, request: Request) -> Response:
+        with refusing("messages"):
+            asked = body.request()
+        answer = Answer(asked, body.writer(service.model), request.scope["record"])
+        return await answer.response(service.generate(request.scope["tenant"], asked))
+
+    async def tokens_of(body: Prompted | Messages, request: Request) -> list[int]:
+        with refusing("messages"):
+            asked = body.request()
+        return await service.tokens(request.scope["tenant"], asked)
+
+    @app.post("/v1/chat/completions")
+    async def chat_completions(body: Chat, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post("/v1/completions")
+    async def completions(body: Completion, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post("/v1/responses")
+    async def responses(body: Responses, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post("/v1/messages")
+    async def messages(body: Messages, request: Request) -> Response:
+        return await generate(body, request)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(body: Messages, request: Request) -> Response:
+        return json_response({"input_tokens": len(await tokens_of(body, request))})
+
+    @app.post("/tokenize")
+    async def tokenize(body: Tokenize, request: Request) -> Response:
+        tokens = await tokens_of(body, request)
+        return json_response({"tokens": tokens, "count": len(tokens)})
 
 
-async def _events(
-    chunks: AsyncGenerator[Json, None], metrics: Metrics, tenant: Tenant, wants_usage: bool
-) -> AsyncIterator[str]:
-    try:
-        async with contextlib.aclosing(chunks):
-            async for chunk in chunks:
-                if "usage" in chunk:
-                    metrics.note_usage(tenant, chunk["usage"])
-                if wants_usage or "usage" not in chunk:
-                    yield f"data: {json.dumps(chunk)}\n\n"
-        yield "data: [DONE]\n\n"
-    except Refusal as refusal:
-        yield f"data: {json.dumps(refusal.body())}\n\n"
-    except Exception:
-        log.exception("a stream failed")
-        yield f"data: {json.dumps(_FAILED.body())}\n\n"
+def _add_models(app: FastAPI, service: Service) -> None:
+    """With OpenAI's fields and Anthropic's."""
+    name, now = service.model, time.time()
+    model = {"id": name, "object": "model", "created": int(now), "owned_by": "local"}
+    created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
+    model |= {"type": "model", "display_name": name, "created_at": created}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        page = {"has_more": False, "first_id": name, "last_id": name}
+        return json_response({"object": "list", "data": [model], **page})
+
+    @app.get("/v1/models/{wanted:path}")
+    async def one_model(wanted: str) -> Response:
+        if wanted != name:
+            raise Refusal(404, f"the only model is {name}", "model", "model_not_found")
+        return json_response(model)
 
 
 def _as_refusal(error: Exception, rules: Rules) -> Refusal:
@@ -123,7 +145,7 @@ def _as_refusal(error: Exception, rules: Rules) -> Refusal:
             return Refusal(error.status_code, error.detail)
         case RequestValidationError():
             return _name_the_field(error.errors()[0])
-    return _FAILED
+    return FAILED
 
 
 def _name_the_field(problem: Json) -> Refusal:
@@ -132,6 +154,6 @@ def _name_the_field(problem: Json) -> Refusal:
     path = problem["loc"][1:]
     if not path and problem["type"] != "value_error":
         return Refusal(400, "the body must be a JSON object, sent as application/json")
-    if path and path[0] in ("prompt", "tool_choice"):  # the rest names a member of their union
+    if path and path[0] in _UNIONS:  # the rest names a member of their union
         path = path[:1]
     return Refusal(400, problem["msg"], ".".join(map(str, path)) or None)

@@ -1,36 +1,61 @@
-"""What a request may hold. Fields that are not listed are ignored, as clients send many."""
+"""What the bodies of several routes share. Unlisted fields are ignored, as clients send many."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    model_validator,
-)
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from llamaprefix.chat.messages import for_template, one_prompt
+from llamaprefix.chat.events import Json
+from llamaprefix.chat.messages import for_template
+from llamaprefix.chat.options import ChatOptions
+from llamaprefix.chat.renderer import Breakpoint
+from llamaprefix.serve.request import Request
 
-MOST_CHOICES = 128  # of one request: its prompts, times `n`
-_Text = Annotated[str, Field(min_length=1, max_length=256)]
-_TopCount = Annotated[int, Field(ge=0, le=20)]
-_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_AsParts = BeforeValidator(
+MOST_MESSAGES, MOST_TOOLS = 4096, 128
+_MOST_BREAKPOINTS = 4
+_LONG_RETENTIONS = ("1h", "12h", "24h")
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Stops = Annotated[list[Name], Field(max_length=16)]
+Limit = Annotated[int, Field(ge=1)]
+AsParts = BeforeValidator(
     lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value
 )
+_TokenKey = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+_Listed = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
+
+def unsupported(cure: str) -> Any:
+    """For a field that would change the answer, and so must not be ignored."""
+
+    def refuse(value: object) -> None:
+        if value:
+            raise ValueError(f"this server doesn't support it; {cure}")
+
+    return BeforeValidator(refuse)
 
 
 class Body(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, strict=True)
 
 
-class Part(Body):
-    type: Literal["text"]
-    text: str
+class Hinted(Body):
+    """Anthropic's and OpenAI's marks for what to cache. They are hints, and never an error."""
+
+    cache_control: Any = Field(None, exclude=True)
+    prompt_cache_breakpoint: Any = Field(None, exclude=True)
+
+    @property
+    def hint(self) -> Any:
+        return self.cache_control or self.prompt_cache_breakpoint
+
+
+class Part(Hinted):
+    type: Literal["text", "refusal"]
+    text: str = ""
+    refusal: str = ""
 
 
 class Called(Body):
@@ -38,31 +63,51 @@ class Called(Body):
     arguments: str
 
 
+class CustomCall(Body):
+    name: str
+    input: str
+
+
 class ToolCall(Body):
     id: str = ""
-    type: Literal["function"] = "function"
-    function: Called
+    type: Literal["function", "custom"] = "function"
+    function: Called | None = None
+    custom: CustomCall | None = None
+
+    @model_validator(mode="after")
+    def _has_its_kind(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"the call has no {self.type}")
+        return self
 
 
 class Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part] | None, _AsParts] = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Annotated[list[Part] | None, AsParts] = None
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
+    function_call: Called | None = None
     tool_call_id: str | None = None
 
-    def plain(self) -> dict[str, Any]:
-        return for_template(self.model_dump())
+    def plain(self) -> Json:
+        return for_template(self.model_dump(exclude_none=True))
 
 
-_Messages = Annotated[list[Message], Field(min_length=1, max_length=4096)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
 
 
 class Function(Body):
-    name: _Text
+    name: Name
     description: str | None = None
-    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    parameters: Json | None = None
+    strict: bool | None = None
+
+    def as_tool(self) -> Json:
+        function = self.model_dump(include=set(Function.model_fields), exclude_none=True)
+        return {"type": "function", "function": function}
 
 
 class Tool(Body):
@@ -70,30 +115,37 @@ class Tool(Body):
     function: Function
 
 
-class NamedSchema(Body):
-    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama-cpp-python's spelling
-
-
-class StreamOptions(Body):
-    include_usage: bool | None = None
-
-
-class Salted(Body):
+class Templated(Hinted):
     cache_salt: Annotated[str, Field(max_length=256)] | None = None
+    chat_template_kwargs: Json | None = None
+    prompt_cache_retention: Any = None
+    prompt_cache_options: Any = None
+
+    def hints(self, marked: Sequence[tuple[Breakpoint, Any]]) -> Json:
+        """The fields of a `Request`, from this body's hints and those in its messages."""
+        hints = [self.hint, self.prompt_cache_options, *(hint for _, hint in marked)]
+        ttls = [self.prompt_cache_retention, *(h.get("ttl") for h in hints if isinstance(h, dict))]
+        return {
+            "salt": self.cache_salt,
+            "breakpoints": tuple(place for place, _ in marked[-_MOST_BREAKPOINTS:]),
+            "retains": any(ttl in _LONG_RETENTIONS for ttl in ttls),
+        }
 
 
-class Prompted(Salted):
-    """A body for the routes under /cache."""
+def marks(message: int, parts: Sequence[Any]) -> Iterator[tuple[Breakpoint, Any]]:
+    """The hints on the parts of one message's text."""
+    hinted = [count for count, part in enumerate(parts, 1) if part.hint]
+    for count in hinted[-_MOST_BREAKPOINTS:]:
+        text = "\n".join(part.text for part in parts[:count])
+        yield Breakpoint(message, text), parts[count - 1].hint
+
+
+class Prompted(Templated):
+    """A body for the routes under /cache, and for /tokenize."""
 
     prompt: str | list[int] | None = None
-    messages: _Messages | None = None
-    tools: Annotated[list[Tool], Field(max_length=128)] | None = None
+    messages: Messages | None = None
+    tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
@@ -101,14 +153,15 @@ class Prompted(Salted):
             raise ValueError("give either prompt or messages")
         return self
 
-    @property
-    def field(self) -> str:
-        return "prompt" if self.messages is None else "messages"
-
-    def plain(self) -> tuple[Any, Any]:
-        """The prompt and the tools, as `PrefixCache` takes them."""
-        tools = [tool.model_dump(exclude_none=True) for tool in self.tools or ()] or None
-        return [m.plain() for m in self.messages] if self.messages else self.prompt, tools
+    def request(self) -> Request:
+        return Request(
+            messages=self.messages and [message.plain() for message in self.messages],
+            prompts=() if self.prompt is None else (self.prompt,),
+            tools=[tool.function.as_tool() for tool in self.tools or ()] or None,
+            options=ChatOptions(template_kwargs=self.chat_template_kwargs or {}),
+            salt=self.cache_salt,
+            prompt_field="prompt" if self.messages is None else "messages",
+        )
 
 
 class Sampling(Body):
@@ -121,76 +174,26 @@ class Sampling(Body):
     presence_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     frequency_penalty: Annotated[float, Field(ge=-2, le=2)] | None = None
     repeat_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    stop: Annotated[Annotated[list[_Text], Field(max_length=16)] | None, _Listed] = None
+    max_tokens: Limit | None = None
+    stop: Annotated[Stops | None, _Listed] = None
     logit_bias: (
         Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
         | None
     ) = None
 
+    def sampling(self, **others: Any) -> Json:
+        """`others` are those that the protocol has its own names for."""
+        given = self.model_dump(include=set(Sampling.model_fields), exclude_none=True)
+        return given | {name: value for name, value in others.items() if value is not None}
 
-class Generation(Prompted, Sampling):
+
+class Generating(Templated, Sampling):
+    """What every route that generates takes."""
+
     seed: int | None = None
     stream: bool | None = None
-    stream_options: StreamOptions | None = None
-    response_format: ResponseFormat | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    grammar: Annotated[None, unsupported("give a JSON schema")] = None
 
-    @property
-    def n_top(self) -> int | None:
-        """How many of the likeliest tokens to list beside each, or None for no logprobs."""
-        raise NotImplementedError
-
-    def for_each_prompt(self) -> list[Self]:
-        return [self]
-
-
-class Completion(Generation):
-    prompt: Annotated[  # type: ignore[assignment]
-        str | list[int] | list[str] | list[list[int]], BeforeValidator(one_prompt)
-    ]
-    messages: None = None
-    tools: None = None
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    logprobs: _TopCount | None = None
-    suffix: Literal[""] | None = None
-    echo: bool | None = None
-
-    @model_validator(mode="after")
-    def _has_few_choices(self) -> Self:
-        if len(self._prompts()) * (self.n or 1) > MOST_CHOICES:
-            raise ValueError(f"the prompts, times n, must be at most {MOST_CHOICES}")
-        return self
-
-    @property
-    def n_top(self) -> int | None:
-        return self.logprobs
-
-    def for_each_prompt(self) -> list[Self]:
-        return [self.model_copy(update={"prompt": prompt}) for prompt in self._prompts()]
-
-    def plain(self) -> tuple[Any, Any]:
-        return self._prompts()[0], None
-
-    def _prompts(self) -> list[Any]:
-        prompt = self.prompt
-        is_several = isinstance(prompt, list) and prompt and not isinstance(prompt[0], int)
-        return list(prompt) if is_several else [prompt]
-
-
-class Chat(Generation):
-    messages: _Messages
-    prompt: None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    tool_choice: Tool | Literal["none", "auto", "required"] | None = None
-    logprobs: bool | None = None
-    top_logprobs: _TopCount | None = None
-
-    @property
-    def n_top(self) -> int | None:
-        return self.top_logprobs or 0 if self.logprobs else None
-
-    @model_validator(mode="after")
-    def _has_one_limit(self) -> Self:
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
-        return self
+    def template_kwargs(self, **others: Any) -> Json:
+        given = {name: value for name, value in others.items() if value is not None}
+        return given | (self.chat_template_kwargs or {})

@@ -4,62 +4,49 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from llamaprefix.serve.tool_calls import Json
-
-Start = Callable[[], AsyncGenerator[Json, None]]
+from llamaprefix.chat.events import Json
+from llamaprefix.serve.request import Accepted, Update
 
 _AT_ONCE = 16
 
 
 async def merged(
-    starts: Sequence[Start], per_prompt: int, *, streams: bool
-) -> AsyncGenerator[Json, None]:
-    """As one choice's replies: the reply, or a stream's chunks, with the usage in the last.
-
-    Choices that start together wait in the scheduler for one prefill, and then share its cells.
-    """
-    arrived: asyncio.Queue[tuple[int, Json | Exception | None]] = asyncio.Queue()
+    start: Callable[[int], AsyncGenerator[Update, None]], count: int
+) -> AsyncGenerator[Update, None]:
+    """Choices that start together wait in the scheduler for one prefill, and share its cells."""
+    arrived: asyncio.Queue[Update | Exception | None] = asyncio.Queue()
     places = asyncio.Semaphore(_AT_ONCE)
 
     async def run(index: int) -> None:
         try:
-            async with places, contextlib.aclosing(starts[index]()) as replies:
-                async for reply in replies:
-                    arrived.put_nowait((index, reply))
-            arrived.put_nowait((index, None))
+            async with places, contextlib.aclosing(start(index)) as updates:
+                async for update in updates:
+                    arrived.put_nowait(update)
+            arrived.put_nowait(None)
         except Exception as error:
-            arrived.put_nowait((index, error))
+            arrived.put_nowait(error)
 
-    tasks = [asyncio.create_task(run(index)) for index in range(len(starts))]
-    head: Json = {}
-    lasts: dict[int, Json] = {}
+    tasks = [asyncio.create_task(run(index)) for index in range(count)]
+    unchecked = min(count, _AT_ONCE)
     try:
-        running = len(tasks)
-        while running:
-            index, reply = await arrived.get()
-            if isinstance(reply, Exception):
-                raise reply
-            if reply is None:
-                running -= 1
-                continue
-            head = head or {name: reply[name] for name in ("id", "object", "created", "model")}
-            reply = reply | head | {"choices": [c | {"index": index} for c in reply["choices"]]}
-            if "usage" in reply:
-                lasts[index] = reply
-            elif streams:
-                yield reply
+        while count:
+            update = await arrived.get()
+            if isinstance(update, Exception):
+                raise update
+            unchecked -= isinstance(update, Accepted)
+            if update is None:
+                count -= 1
+            elif unchecked <= 0 or not isinstance(update, Accepted):
+                yield update
     finally:
         for task in tasks:
             task.cancel()
-    in_order = [lasts[index] for index in range(len(starts))]
-    choices = [choice for last in in_order for choice in last["choices"]]
-    yield head | {"choices": choices, "usage": _usage([e["usage"] for e in in_order], per_prompt)}
 
 
-def _usage(usages: list[Json], per_prompt: int) -> Json:
+def total_usage(usages: list[Json], per_prompt: int) -> Json:
     """A prompt counts once, with what the first of its choices found in the cache."""
     prompts = [
         min(usages[start : start + per_prompt], key=_cached)

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from llamaprefix.errors import ConfigError
 from llamaprefix.serve.metrics import Metrics
+from llamaprefix.serve.record import Record
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Tenant
 from llamaprefix.serve.settings import MAX_QUEUE
@@ -30,6 +31,7 @@ class Rules:
     metrics_key: str | None = field(default=None, repr=False)
     max_body: int
     max_queue: int = MAX_QUEUE  # requests that are running or waiting
+    cors_origins: tuple[str, ...] = ()  # whose pages may call it
     is_local: bool = False  # it listens on loopback only
 
     def __post_init__(self) -> None:
@@ -56,37 +58,42 @@ class Gate:
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
         if scope["type"] != "http" or path in _OPEN_PATHS:
             return await self._app(scope, receive, send)
-        headers, tenant = Headers(scope=scope), None
+        headers, record = Headers(scope=scope), Record(self._metrics, path)
         try:
-            tenant = scope["tenant"] = self._identify(headers, path)
+            scope["tenant"] = record.tenant = self._identify(headers, path)
             if scope["method"] != "POST":
                 return await self._app(scope, receive, send)
             self._check_limits(headers)
         except Refusal as refusal:
-            self._metrics.count(tenant or Tenant(), refusal.status)
-            return await refusal.response()(scope, receive, send)
+            record.note_status(refusal.status)
+            record.close()
+            return await refusal.response(path)(scope, receive, send)
 
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
-                self._metrics.count(tenant, message["status"])
+                record.note_status(message["status"])
             await send(message)
 
+        scope["record"] = record
         self._in_flight += 1
         try:
-            with self._metrics.in_flight(tenant):
+            with self._metrics.in_flight(record.tenant):
                 await self._until_disconnect(scope, receive, counting)
         finally:
             self._in_flight -= 1
+            record.close()
 
     def _identify(self, headers: Headers, path: str) -> Tenant:
         scheme, _, key = headers.get("authorization", "").partition(" ")
-        tenant = tenant_of(key.strip() if scheme.lower() == "bearer" else "")
+        keys = key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        bearer, other = map(tenant_of, keys)  # Anthropic's clients may send both
+        tenant = other if other in self._tenants and bearer not in self._tenants else bearer
         if path == "/metrics" and tenant == self._operator:
             return Tenant()
         if tenant in self._tenants:
             return tenant
         if self._tenants or (path == "/metrics" and self._operator):
-            message = "send a valid key as 'Authorization: Bearer KEY'"
+            message = "send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise Refusal(401, message, None, "invalid_api_key")
         if self._rules.is_local and path.startswith("/cache/"):
             # A web page can make its own name resolve to loopback, and these routes quote prompts.

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from prometheus_client import Counter, Gauge, Histogram, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from llamaprefix.chat.events import Json
 from llamaprefix.report import Stats
 from llamaprefix.serve.service import Tenant
-from llamaprefix.serve.tool_calls import Json
 
 _COUNTERS = {
     "hits": "Requests that reused at least one token",

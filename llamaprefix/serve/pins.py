@@ -9,8 +9,8 @@ from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 from llamaprefix.dropin.prefix_cache import Pin
-from llamaprefix.serve.bodies import Prompted
 from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.request import Request
 
 MOST_PINS = 32  # for each API key
 T = TypeVar("T", bound=Hashable)
@@ -21,33 +21,35 @@ class PinBoard(Generic[T]):
 
     def __init__(self, ram_bytes: int, tenants: int) -> None:
         self._share = ram_bytes // 2 // max(1, tenants)
-        self._pins: dict[tuple[T, str], tuple[Pin, Prompted]] = {}
+        self._pins: dict[tuple[T, str], tuple[Pin, Request]] = {}
         self._lock = threading.RLock()
 
-    def held(self) -> dict[tuple[T, str], Prompted]:
+    def held(self) -> dict[tuple[T, str], Request]:
         """Forgetting a prefix ends its pin."""
         with self._lock:
             self._pins = {key: each for key, each in self._pins.items() if each[0]._saved_bytes()}
-            return {key: body for key, (_, body) in self._pins.items()}
+            return {key: request for key, (_, request) in self._pins.items()}
 
-    def keep(self, tenant: T, body: Prompted, pin: Pin) -> None:
+    def keep(self, tenant: T, request: Request, pin: Pin) -> None:
         with self._lock:
-            key = tenant, name_of(body)
+            key = tenant, name_of(request)
             pins = [pin, *(self._pins[k][0] for k in self.held() if k[0] == tenant and k != key)]
             if len(pins) > MOST_PINS or sum(each._saved_bytes() for each in pins) > self._share:
                 pin.release()
                 limit = f"a client may pin {MOST_PINS} prefixes and {self._share:,} bytes"
-                raise Refusal(409, f"{limit}; unpin one, or raise --ram", body.field)
+                raise Refusal(409, f"{limit}; unpin one, or raise --ram", request.prompt_field)
             if key in self._pins:
                 self._pins[key][0].release()
-            self._pins[key] = pin, body
+            self._pins[key] = pin, request
 
-    def release(self, tenant: T, body: Prompted) -> bool:
+    def release(self, tenant: T, request: Request) -> bool:
         with self._lock:
-            if is_held := (key := (tenant, name_of(body))) in self.held():
+            if is_held := (key := (tenant, name_of(request))) in self.held():
                 self._pins.pop(key)[0].release()
             return is_held
 
 
-def name_of(body: Prompted) -> str:
-    return hashlib.sha256(json.dumps([body.cache_salt or "", *body.plain()]).encode()).hexdigest()
+def name_of(request: Request) -> str:
+    kwargs = dict(request.options.template_kwargs)
+    facts = [request.salt or "", request.prompt_of(0), request.tools, kwargs]
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -1,13 +1,28 @@
-"""An error in OpenAI's shape."""
+"""An error that is the client's to know of, and its shape in each protocol."""
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from starlette.responses import Response
 
+from llamaprefix.chat.events import Json
+from llamaprefix.errors import (
+    TEMPLATE_FAULTS,
+    ArgumentError,
+    ClosedError,
+    ContextOverflow,
+    PinError,
+    SamplingError,
+    StateError,
+    StoreError,
+)
+
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -17,15 +32,51 @@ class Refusal(Exception):
     ) -> None:
         super().__init__(status, message, param, code)
         self.status = status
+        self.message = (f"{param}: {message}" if param else message)[:1000]
+        self.param = param
+        self.code = code
 
-    def body(self) -> dict[str, Any]:
-        status, message, param, code = self.args[:4]
+    def for_openai(self) -> Json:
+        status = self.status
         kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
-        message = f"{param}: {message}" if param else message
-        return {"error": {"message": message[:1000], "type": kind, "param": param, "code": code}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
-    def response(self) -> Response:
-        return json_response(self.body(), self.status, _HEADERS.get(self.status))
+    def for_anthropic(self) -> Json:
+        kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, "invalid_request_error")
+        kind = "api_error" if self.status >= 500 else kind
+        return {"type": "error", "error": {"type": kind, "message": self.message}}
+
+    def response(self, path: str) -> Response:
+        body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()
+        return json_response(body, self.status, _HEADERS.get(self.status))
+
+
+FAILED = Refusal(500, "the server failed; its log has the cause")
+
+
+@contextlib.contextmanager
+def refusing(prompt_field: str) -> Iterator[None]:
+    """Blame the field that an error comes from. Any other error is the server's own."""
+    try:
+        yield
+    except ArgumentError as error:
+        raise Refusal(400, error.problem, error.name) from error
+    except SamplingError as error:
+        raise Refusal(400, str(error), "logit_bias") from error
+    except PinError as error:
+        raise Refusal(409, str(error), prompt_field) from error
+    except (ClosedError, StateError, StoreError) as error:
+        raise Refusal(503, str(error)) from error
+    except ContextOverflow as error:
+        # Agents look for these words, Anthropic's and OpenAI's, to know when to compact a chat.
+        message = (
+            f"prompt is too long: {error.tokens} tokens > {error.n_ctx - 1} maximum. "
+            f"This model's maximum context length is {error.n_ctx} tokens. {error}"
+        )
+        raise Refusal(400, message, prompt_field, "context_length_exceeded") from error
+    except TEMPLATE_FAULTS as error:
+        raise Refusal(400, str(error), prompt_field) from error
 
 
 def json_response(body: object, status: int = 200, headers: Any = None) -> Response:

@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import AsyncGenerator
-from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Literal, Protocol
 
+from llamaprefix.chat.events import Json
 from llamaprefix.config import parse_size
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import ConfigError
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Report, Stats
-from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.choices import merged
-from llamaprefix.serve.constraints import Constraints
 from llamaprefix.serve.pins import PinBoard
-from llamaprefix.serve.replies import Choice, refusing
-from llamaprefix.serve.tool_calls import Json
+from llamaprefix.serve.refusal import refusing
+from llamaprefix.serve.replies import Choice
+from llamaprefix.serve.request import Progress, Request, Update
+from llamaprefix.serve.settings import Defaults
 
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
 
@@ -44,10 +44,16 @@ class Service(Protocol):
     @property
     def model(self) -> str: ...
 
-    def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
-        """The reply, or a stream's chunks. The last one has the usage."""
+    @property
+    def lack_of_tools(self) -> str | None:
+        """Why a request with tools will be refused, if it will."""
 
-    async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json: ...
+    def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]: ...
+
+    async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
+        """Of its whole prompt, however long."""
+
+    async def act(self, action: Action, tenant: Tenant, request: Request) -> Json: ...
 
     async def stats(self) -> dict[str, Stats]:
         """By replica."""
@@ -57,32 +63,47 @@ class Service(Protocol):
 
 
 class LocalService:
-    def __init__(self, llm: Llama, tenants: int) -> None:
+    """Runs each request on a worker thread, with a view of the model for that request alone."""
+
+    def __init__(self, llm: Llama, tenants: int, defaults: Defaults | None = None) -> None:
         if llm.prefix_cache is None:
             raise ConfigError("this model's kind of memory is not cached, so it can't be served")
-        self.model = Path(llm.model_path).stem
+        self._defaults = defaults = defaults or Defaults()
         self._llm = AsyncLlama(llm)
-        self._constraints = Constraints(llm)
+        self.model = defaults.alias or Path(llm.model_path).stem
+        self.lack_of_tools = defaults.handler().dialect(llm, with_tools=True).lack_of_tools
         self.pins = PinBoard[Tenant](parse_size("ram", llm.prefix_cache.config.ram), tenants)
 
-    def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
-        def start(body: Generation, scoring: Lock, sample: int) -> AsyncGenerator[Json, None]:
-            if sample and body.seed is not None:
-                body = body.model_copy(update={"seed": body.seed + sample})
+    def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
+        request = dataclasses.replace(request, sampling=self._defaults.sampling | request.sampling)
+        handler = self._defaults.handler(request.options)
+        scoring = [Lock() for _ in range(request.n_choices // request.n)]
+
+        def start(index: int) -> AsyncGenerator[Update, None]:
+            lock = scoring[index // request.n]
             return self._llm._iterate(
-                lambda llm: Choice(llm, body, self.model, self._constraints, scoring).replies(),
-                namespace=tenant.namespace(body.cache_salt),
+                lambda llm: Choice(llm, handler, request, index, lock).updates(),
+                Progress,
+                namespace=tenant.namespace(request.salt),
+                breakpoints=request.breakpoints,
+                retains=request.retains,
             )
 
-        prompts, n = [(each, Lock()) for each in body.for_each_prompt()], body.n or 1
-        starts = [partial(start, *prompt, sample) for prompt in prompts for sample in range(n)]
-        return starts[0]() if len(starts) == 1 else merged(starts, n, streams=bool(body.stream))
+        return start(0) if request.n_choices == 1 else merged(start, request.n_choices)
 
-    async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
+    async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
+        def work(llm: Llama) -> list[int]:
+            with refusing(request.prompt_field):
+                renderer = self._view(llm, tenant, request)._renderer()
+                return renderer.whole(request.prompt_of(0), request.tools)
+
+        return await self._llm.run(work)
+
+    async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
         def work(llm: Llama) -> Json:
-            cache = llm.with_cache(namespace=tenant.namespace(body.cache_salt)).prefix_cache
-            with refusing(body.field):
-                prompt, tools = body.plain()
+            cache = self._view(llm, tenant, request).prefix_cache
+            prompt, tools = request.prompt_of(0), request.tools
+            with refusing(request.prompt_field):
                 match action:
                     case "lookup":
                         return _report(cache.lookup(prompt, tools=tools))
@@ -91,10 +112,10 @@ class LocalService:
                     case "forget":
                         return {"removed_tokens": cache.forget(prompt, tools=tools)}
                     case "pin":
-                        self.pins.keep(tenant, body, cache.pin(prompt, tools=tools))
+                        self.pins.keep(tenant, request, cache.pin(prompt, tools=tools))
                         return {"pinned": True}
                     case "unpin":
-                        return {"released": self.pins.release(tenant, body)}
+                        return {"released": self.pins.release(tenant, request)}
 
         return await self._llm.run(work)
 
@@ -103,6 +124,11 @@ class LocalService:
 
     async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
         return {"0": await self._llm.run(lambda m: m.prefix_cache._picture(tenant.salt, text=text))}
+
+    def _view(self, llm: Llama, tenant: Tenant, request: Request) -> Llama:
+        view = llm.with_cache(namespace=tenant.namespace(request.salt))
+        view.chat_handler = self._defaults.handler(request.options)
+        return view
 
 
 def _report(report: Report) -> Json:

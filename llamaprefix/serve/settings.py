@@ -3,15 +3,38 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from llamaprefix.chat.formats import JinjaFormat
+from llamaprefix.chat.options import ChatOptions, check_template_kwargs, with_thinking
 from llamaprefix.chat.renderer import require_plain_format
 from llamaprefix.config import as_config
+from llamaprefix.dropin.chat_handler import EventHandler
 from llamaprefix.dropin.llama import Llama
 
 N_CTX, MAX_QUEUE = 8192, 128
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Defaults:
+    """What the operator has chosen for every request."""
+
+    alias: str | None = None  # the model's name
+    chat_template: str | None = None
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+    sampling: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_template_kwargs(self.template_kwargs)
+        if self.chat_template is not None:
+            JinjaFormat(self.chat_template, "", "")
+
+    def handler(self, options: ChatOptions | None = None) -> EventHandler:
+        options = options or ChatOptions()
+        kwargs = with_thinking(self.template_kwargs) | with_thinking(options.template_kwargs)
+        return EventHandler(replace(options, template_kwargs=kwargs), self.chat_template)
 
 
 @dataclass(frozen=True)
@@ -21,6 +44,7 @@ class Settings:
     cache: dict[str, Any] = field(default_factory=dict)  # fields of `CacheConfig`
     tenants: int = 0
     neighbours: int = 1  # replicas that share the host's cores
+    defaults: Defaults = field(default_factory=Defaults)
 
     def __post_init__(self) -> None:
         as_config(self.cache)

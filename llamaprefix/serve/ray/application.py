@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
@@ -13,11 +14,14 @@ from ray.serve.handle import DeploymentHandle
 from llamaprefix.config import parse_size
 from llamaprefix.errors import ConfigError
 from llamaprefix.serve.app import make_app
+from llamaprefix.serve.bodies import Sampling
 from llamaprefix.serve.gate import GRACE_SECONDS, Rules
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
-from llamaprefix.serve.settings import MAX_QUEUE, Settings
+from llamaprefix.serve.settings import MAX_QUEUE, Defaults, Settings
+
+log = logging.getLogger("llamaprefix")
 
 OUR_ROUTER = "llamaprefix.serve.ray.router.PrefixRouter"
 _REPORT_SECONDS = 2
@@ -38,6 +42,11 @@ class Arguments(BaseModel):
     max_body: int | str | None = None
     max_queue: int = Field(MAX_QUEUE, ge=1)
     allow_keyless: bool = False
+    alias: str | None = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    sampling: Sampling = Field(default_factory=Sampling)
+    cors_origins: list[str] = Field(default_factory=list)
 
 
 def build_app(arguments: dict[str, Any]) -> serve.Application:
@@ -50,12 +59,19 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
             "cluster or in runtime_env, or let anyone in with allow_keyless: true"
         )
     llama = {"n_threads": 1} | given.llama
-    settings = Settings(given.model, llama, given.cache, len(keys))
+    defaults = Defaults(
+        alias=given.alias,
+        chat_template=given.chat_template,
+        template_kwargs=given.chat_template_kwargs,
+        sampling=given.sampling.sampling(),
+    )
+    settings = Settings(given.model, llama, given.cache, len(keys), defaults=defaults)
     rules = Rules(
         api_keys=keys,
         metrics_key=os.environ.get("LLAMAPREFIX_METRICS_KEY") or None,
         max_body=parse_size("max_body", given.max_body or settings.max_body),
         max_queue=given.max_queue,
+        cors_origins=tuple(given.cors_origins),
     )
     replicas = bind_replicas(settings, given.replicas, given.gpus_per_replica, given.max_replicas)
     routes: Any = serve.deployment(
@@ -102,7 +118,10 @@ def bind_replicas(
 class Routes:
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings, rules: Rules) -> None:
         listen_like_the_node()
-        self._app = make_app(RayService(replicas, settings), rules)
+        service = RayService(replicas, settings)
+        if service.lack_of_tools:
+            log.warning("%s, so a request with tools will be refused", service.lack_of_tools)
+        self._app = make_app(service, rules)
 
     def __serve_build_asgi_app__(self) -> object:
         return self._app

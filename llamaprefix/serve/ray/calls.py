@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.tool_calls import Json
+
+T = TypeVar("T")
 
 GONE = (RayActorError, DeploymentUnavailableError)
 
@@ -28,7 +29,7 @@ async def ask_all(replicas: Any, method: str, *args: Any, must: bool = False) ->
     return replies
 
 
-def unless_refused(reply: Json | Refusal) -> Json:
+def unless_refused(reply: T | Refusal) -> T:
     if isinstance(reply, Refusal):
         raise reply
     return reply

@@ -7,12 +7,12 @@ import contextvars
 import logging
 from typing import Any
 
-from llamaprefix.serve.bodies import Prompted
+from llamaprefix.chat.events import Json
 from llamaprefix.serve.pins import name_of
 from llamaprefix.serve.ray.calls import ask_all, unless_refused
 from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.request import Request
 from llamaprefix.serve.service import Action, Tenant
-from llamaprefix.serve.tool_calls import Json
 
 log = logging.getLogger("llamaprefix")
 
@@ -31,20 +31,20 @@ class SharedPins:
             apart = contextvars.Context()  # or Ray would cancel its calls with this request
             self._welcoming = asyncio.create_task(self._keep_welcoming(), context=apart)
 
-    async def change(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
+    async def change(self, action: Action, tenant: Tenant, request: Request) -> Json:
         """Pin, unpin or forget. It goes on to its end even if the client leaves."""
-        replies = await asyncio.shield(self._change(action, tenant, body))
+        replies = await asyncio.shield(self._change(action, tenant, request))
         return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
 
-    async def _change(self, action: Action, tenant: Tenant, body: Prompted) -> list[Any]:
+    async def _change(self, action: Action, tenant: Tenant, request: Request) -> list[Any]:
         async with self._lock:
             if action != "pin":
-                return await ask_all(self._replicas, "act", action, tenant, body, must=True)
-            key, boards = (tenant, name_of(body)), await ask_all(self._replicas, "pins")
-            replies = await ask_all(self._replicas, "act", action, tenant, body)
+                return await ask_all(self._replicas, "act", action, tenant, request, must=True)
+            key, boards = (tenant, name_of(request)), await ask_all(self._replicas, "pins")
+            replies = await ask_all(self._replicas, "act", action, tenant, request)
             is_new = not any(key in pins for _, pins in boards)
             if is_new and any(isinstance(each, Refusal) for each in replies):
-                await ask_all(self._replicas, "act", "unpin", tenant, body)
+                await ask_all(self._replicas, "act", "unpin", tenant, request)
             return replies
 
     async def _keep_welcoming(self) -> None:
@@ -63,5 +63,7 @@ class SharedPins:
         boards = await ask_all(self._replicas, "pins")
         if any(is_new for is_new, _ in boards):
             first, *rest = [pins for is_new, pins in boards if not is_new] or [{}]
-            common = [(k[0], body) for k, body in first.items() if all(k in pins for pins in rest)]
+            common = [
+                (k[0], request) for k, request in first.items() if all(k in pins for pins in rest)
+            ]
             await ask_all(self._replicas, "welcome", common)

@@ -11,14 +11,14 @@ from typing import Any
 from ray import serve
 
 from llamaprefix.cache.fingerprints import digest
+from llamaprefix.chat.events import Json
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
-from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.request import Request, Update
 from llamaprefix.serve.service import Action, LocalService, Tenant
 from llamaprefix.serve.settings import Settings
-from llamaprefix.serve.tool_calls import Json
 
 
 class Replica:
@@ -27,17 +27,17 @@ class Replica:
     def __init__(self, settings: Settings) -> None:
         listen_like_the_node()
         self._llm = settings.load()
-        self._service = LocalService(self._llm, settings.tenants)
+        self._service = LocalService(self._llm, settings.tenants, settings.defaults)
         self._name = serve.get_replica_context().replica_id.unique_id
         self._report: dict[str, Any] = {"serial": 0, "held": b""}
         self._is_changed = False
         self._is_new = True  # it has not been given the others' pins
 
     async def generate(
-        self, tenant: Tenant, body: Generation, **routing: object
-    ) -> AsyncIterator[Json | Refusal]:
+        self, tenant: Tenant, request: Request, **routing: object
+    ) -> AsyncIterator[Update | Refusal]:
         try:
-            async with contextlib.aclosing(self._service.generate(tenant, body)) as replies:
+            async with contextlib.aclosing(self._service.generate(tenant, request)) as replies:
                 async for reply in replies:
                     self._is_changed = True
                     yield reply
@@ -47,22 +47,22 @@ class Replica:
             self._is_changed = True
 
     async def act(
-        self, action: Action, tenant: Tenant, body: Prompted, **routing: object
+        self, action: Action, tenant: Tenant, request: Request, **routing: object
     ) -> Json | Refusal:
         try:
-            return await self._service.act(action, tenant, body)
+            return await self._service.act(action, tenant, request)
         except Refusal as refusal:
             return refusal
         finally:
             self._is_changed |= action != "lookup"
 
-    async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Prompted]]:
+    async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Request]]:
         return self._is_new, await asyncio.to_thread(self._service.pins.held)
 
-    async def welcome(self, pins: list[tuple[Tenant, Prompted]]) -> None:
+    async def welcome(self, pins: list[tuple[Tenant, Request]]) -> None:
         if self._is_new:
-            for tenant, body in pins:
-                await self.act("pin", tenant, body)
+            for tenant, request in pins:
+                await self.act("pin", tenant, request)
             self._is_new = False
 
     async def stats(self) -> tuple[str, Stats]:

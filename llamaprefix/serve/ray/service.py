@@ -11,18 +11,18 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.cache.fingerprints import route_of
+from llamaprefix.chat.events import Json
+from llamaprefix.chat.renderer import Renderer
 from llamaprefix.core.routing import Route
 from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
-from llamaprefix.serve.bodies import Generation, Prompted
 from llamaprefix.serve.ray.calls import GONE, ask_all, unless_refused
 from llamaprefix.serve.ray.pins import SharedPins
-from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.replies import refusing
+from llamaprefix.serve.refusal import Refusal, refusing
+from llamaprefix.serve.request import Request, Said, Update
 from llamaprefix.serve.service import Action, Tenant
 from llamaprefix.serve.settings import Settings
-from llamaprefix.serve.tool_calls import Json
 
 _TRIES = 3
 
@@ -34,22 +34,24 @@ def _replica_died() -> Refusal:
 
 class RayService:
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
-        self.model = Path(settings.model).stem
+        self.model = settings.defaults.alias or Path(settings.model).stem
         self._replicas: Any = replicas
         self._streams: Any = replicas.options(stream=True)
         self._settings = settings
         self._vocabulary = Vocabulary(settings.model, settings.llama.get("chat_format"))
+        dialect = settings.defaults.handler().dialect(self._vocabulary, with_tools=True)
+        self.lack_of_tools = dialect.lack_of_tools
         self._pins = SharedPins(replicas)
 
-    async def generate(self, tenant: Tenant, body: Generation) -> AsyncGenerator[Json, None]:
+    async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
         self._pins.start()
-        route, has_begun = await asyncio.to_thread(self._route, tenant, body), False
+        route, has_begun = await asyncio.to_thread(self._route, tenant, request), False
         for _ in range(_TRIES):
-            replies = self._streams.generate.remote(tenant, body, route=route)
+            replies = self._streams.generate.remote(tenant, request, route=route)
             try:
                 async for reply in replies:
-                    has_begun = True
+                    has_begun |= isinstance(reply, Said)
                     yield unless_refused(reply)
             except GONE:
                 if has_begun:
@@ -61,16 +63,23 @@ class RayService:
                 return
         raise _replica_died()
 
-    async def act(self, action: Action, tenant: Tenant, body: Prompted) -> Json:
+    async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
+        whole = self._renderer(tenant, request).whole
+        with refusing(request.prompt_field):
+            return await asyncio.to_thread(whole, request.prompt_of(0), request.tools)
+
+    async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
         self._pins.start()
         if action == "forget":
             self._vocabulary.reader.forget()
         if action not in ("lookup", "warm"):
-            return await self._pins.change(action, tenant, body)
-        route, stores = await asyncio.to_thread(self._route, tenant, body), action == "warm"
+            return await self._pins.change(action, tenant, request)
+        route, stores = await asyncio.to_thread(self._route, tenant, request), action == "warm"
         for _ in range(_TRIES):
             with contextlib.suppress(*GONE):
-                call = self._replicas.act.remote(action, tenant, body, route=route, stores=stores)
+                call = self._replicas.act.remote(
+                    action, tenant, request, route=route, stores=stores
+                )
                 return unless_refused(await call)
         raise _replica_died()
 
@@ -80,11 +89,19 @@ class RayService:
     async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
         return dict(await ask_all(self._replicas, "picture", tenant, text))
 
-    def _route(self, tenant: Tenant, body: Prompted) -> Route:
-        namespace = tenant.namespace(body.cache_salt)
-        trims = self._settings.cache.get("overflow") == "trim"
-        renderer = self._vocabulary.renderer(self._settings.n_ctx, namespace, trims=trims)
-        with contextlib.suppress(Refusal), refusing(body.field):
-            reply = body.max_tokens if isinstance(body, Generation) else None
-            return route_of(namespace, renderer.request(*body.plain(), reply)[0])
+    def _renderer(self, tenant: Tenant, request: Request) -> Renderer:
+        settings = self._settings
+        return self._vocabulary.renderer(
+            settings.n_ctx,
+            tenant.namespace(request.salt),
+            trims=settings.cache.get("overflow") == "trim",
+            handler=settings.defaults.handler(request.options),
+        )
+
+    def _route(self, tenant: Tenant, request: Request) -> Route:
+        renderer = self._renderer(tenant, request)
+        with contextlib.suppress(Refusal), refusing(request.prompt_field):
+            reply = (self._settings.defaults.sampling | request.sampling).get("max_tokens")
+            tokens, _ = renderer.request(request.prompt_of(0), request.tools, reply)
+            return route_of(tenant.namespace(request.salt), tokens)
         return Route()  # the replica will refuse it, unless it is only a prefix to warm

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
-from llamaprefix.dropin.llama import Llama
+from llamaprefix.chat.events import Json
+from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine.context import Logits
 from llamaprefix.scheduler.logprobs import Logprob, logprob_of
-from llamaprefix.serve.tool_calls import Json
 
 _LEAST = -9999.0  # as at OpenAI, since JSON has no infinity
 
@@ -18,16 +18,20 @@ class LogprobWriter:
     `note` runs in the engine loop, and the rest in the request's own thread.
     """
 
-    def __init__(self, llm: Llama, n_top: int, *, is_chat: bool) -> None:
-        self._tokenizer = llm._prefix_frames.backend.tokenizer
+    def __init__(
+        self, tokenizer: CheckedTokenizer, n_top: int, markers: frozenset[int] | None
+    ) -> None:
+        """`markers` are the control tokens that a chat's reply shows, or None if it is no chat."""
+        self._tokenizer = tokenizer
+        self._piece_of = tokenizer.pieces_with(markers or frozenset())
         self._n_top = n_top
-        self._is_chat = is_chat
+        self._is_chat = markers is not None
         self._unsent: deque[Logprob] = deque()
         self._owed = 0  # bytes that were sent ahead of their tokens
         self._offset = 0  # in characters
 
     def note(self, token: int, logits: Logits) -> None:
-        if self._tokenizer.piece_of_reply(token) is not None:
+        if self._piece_of(token) is not None:
             self._unsent.append(logprob_of(token, logits, self._n_top))
 
     def skip(self, text: str) -> None:
@@ -46,7 +50,7 @@ class LogprobWriter:
         taken = []
         while self._unsent and (self._owed > 0 or and_the_rest):
             taken.append(self._unsent.popleft())
-            self._owed -= len(self._tokenizer.detokenize([taken[-1].token]))
+            self._owed -= len(self._piece_of(taken[-1].token) or b"")
         return self._write(taken)
 
     def _write(self, logprobs: list[Logprob]) -> Json:

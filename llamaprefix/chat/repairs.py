@@ -1,0 +1,182 @@
+"""Rewriting a chat that OpenAI's types allow, but that a template would refuse or lose part of.
+
+Each takes plain messages, and returns new ones. A chat's start is repaired alike in every turn, so
+the next turn still hits.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+from llamaprefix.chat.events import Json, tool_call
+
+Chat = list[Json]
+Repair = Callable[[Chat], Chat]
+
+
+def paired(chat: Chat) -> Chat:
+    """Every call has an id, and every result has that of a call, and its name."""
+    repaired, unanswered = [], {}
+    for index, message in enumerate(chat):
+        if calls := message.get("tool_calls"):
+            calls = [c | {"id": c.get("id") or f"call_{index}_{n}"} for n, c in enumerate(calls)]
+            message, unanswered = message | {"tool_calls": calls}, {c["id"]: c for c in calls}
+        elif message["role"] == "tool":
+            call_id = message.get("tool_call_id") or next(iter(unanswered), f"call_{index}")
+            name = unanswered.pop(call_id)["function"]["name"] if call_id in unanswered else "tool"
+            message = {"name": name} | message | {"tool_call_id": call_id}
+        repaired.append(message)
+    return repaired
+
+
+def one_system_message(chat: Chat) -> Chat:
+    count = len(list(itertools.takewhile(lambda each: each["role"] == "system", chat)))
+    return [_joined(chat[:count]), *chat[count:]] if count > 1 else chat
+
+
+def late_system_as_user(chat: Chat) -> Chat:
+    count = len(list(itertools.takewhile(lambda each: each["role"] == "system", chat)))
+    return [*chat[:count], *(_as_user(m) if m["role"] == "system" else m for m in chat[count:])]
+
+
+def system_as_user(chat: Chat) -> Chat:
+    if chat[0]["role"] != "system":
+        return chat
+    count = 2 if chat[1:] and chat[1]["role"] == "user" else 1
+    return [_as_user(_joined(chat[:count])), *chat[count:]]
+
+
+def empty_thoughts(chat: Chat) -> Chat:
+    return [{"reasoning_content": ""} | m if m["role"] == "assistant" else m for m in chat]
+
+
+def short_ids(chat: Chat) -> Chat:
+    """Nine letters or digits, as Mistral's templates demand."""
+
+    def short(old: str, name: str) -> str:
+        is_fit = re.fullmatch("[a-zA-Z0-9]{9}", old)
+        return old if is_fit else hashlib.sha256(ascii(old).encode()).hexdigest()[:9]
+
+    return _with_ids(chat, short)
+
+
+def ids_with_names(chat: Chat) -> Chat:
+    """Kimi's templates write a call's id alone, which is to have the tool's name in it."""
+    numbers = itertools.count()
+    return _with_ids(chat, lambda old, name: f"functions.{name}:{next(numbers)}")
+
+
+def arguments_as_text(chat: Chat) -> Chat:
+    def with_text(call: Json) -> Json:
+        return tool_call(call["id"], call["function"]["name"], _text(call["function"]["arguments"]))
+
+    return _with_calls(chat, lambda m: [m | {"tool_calls": list(map(with_text, m["tool_calls"]))}])
+
+
+def no_content_with_calls(chat: Chat) -> Chat:
+    return _with_calls(chat, lambda message: [message | {"content": None}])
+
+
+def text_as_thought(chat: Chat) -> Chat:
+    """gpt-oss has one place for what comes before a call."""
+
+    def moved(message: Json) -> Chat:
+        said = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+        return [message | {"reasoning_content": said, "content": ""} if said else message]
+
+    return _with_calls(chat, moved)
+
+
+def one_call_at_a_time(chat: Chat) -> Chat:
+    repaired: Chat = []
+    later: Chat = []  # calls that wait for the result of the one before
+    for message in chat:
+        if message["role"] != "tool":
+            repaired, later = repaired + later, []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            message = message | {"tool_calls": calls[:1]}
+            later = [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+        elif message["role"] == "tool" and later and repaired[-1]["role"] == "tool":
+            repaired.append(later.pop(0))
+        repaired.append(message)
+    return repaired + later
+
+
+def calls_as_text(chat: Chat) -> Chat:
+    def written(message: Json) -> Chat:
+        calls = (_text(call["function"]) for call in message["tool_calls"])
+        text = "\n".join(filter(None, (message["content"], *calls)))
+        return [{k: v for k, v in message.items() if k != "tool_calls"} | {"content": text}]
+
+    return _with_calls(chat, written)
+
+
+def results_as_user(chat: Chat) -> Chat:
+    return [_as_user(message) if message["role"] == "tool" else message for message in chat]
+
+
+def alternating(chat: Chat) -> Chat:
+    """After any system message the user speaks first, and nobody speaks twice in a row."""
+    repaired: Chat = []
+    for role, run in itertools.groupby(late_system_as_user(chat), lambda each: each["role"]):
+        if role not in ("system", "user") and not any(m["role"] == "user" for m in repaired[:2]):
+            repaired.append({"role": "user", "content": ""})
+        repaired += run if role == "tool" else [_joined(list(run))]
+    return repaired if repaired[-1]["role"] != "system" else [*repaired, _as_user({"content": ""})]
+
+
+def complete_tool(tool: Json) -> Json:
+    """With the fields that OpenAI leaves optional, and templates take for granted."""
+    function = {"description": ""} | tool["function"]
+    parameters = _complete_schema({"type": "object"} | (function.get("parameters") or {}))
+    return tool | {"function": function | {"parameters": parameters}}
+
+
+def _complete_schema(schema: Any) -> Json:
+    schema = schema if isinstance(schema, dict) else {}
+    stated = schema.get("type")
+    kind = stated[0] if isinstance(stated, list) and stated else stated or "string"
+    schema = {"description": ""} | schema | {"type": kind}
+    if kind == "array":
+        return schema | {"items": _complete_schema(schema.get("items"))}
+    if kind != "object":
+        return schema
+    properties = {k: _complete_schema(v) for k, v in (schema.get("properties") or {}).items()}
+    return {"required": []} | schema | {"properties": properties}
+
+
+def _joined(messages: Chat) -> Json:
+    text = "\n\n".join(message["content"] for message in messages if message["content"])
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    return messages[-1] | {"content": text} | ({"tool_calls": calls} if calls else {})
+
+
+def _as_user(message: Json) -> Json:
+    return {"role": "user", "content": message["content"]}
+
+
+def _text(value: Any) -> str:
+    source = value if isinstance(value, str) else getattr(value, "source", None)
+    return json.dumps(value, ensure_ascii=False) if source is None else source
+
+
+def _with_calls(chat: Chat, change: Callable[[Json], Chat]) -> Chat:
+    return [new for old in chat for new in (change(old) if old.get("tool_calls") else [old])]
+
+
+def _with_ids(chat: Chat, rename: Callable[[str, str], str]) -> Chat:
+    repaired, names = [], {}
+    for message in chat:
+        if calls := message.get("tool_calls"):
+            names = {call["id"]: rename(call["id"], call["function"]["name"]) for call in calls}
+            message = message | {"tool_calls": [call | {"id": names[call["id"]]} for call in calls]}
+        elif message["role"] == "tool":
+            old = message["tool_call_id"]
+            message = message | {"tool_call_id": names.get(old) or rename(old, message["name"])}
+        repaired.append(message)
+    return repaired

@@ -1,0 +1,35 @@
+"""One module for each protocol: its bodies become a `Request`, and events become its replies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import Protocol
+
+from llamaprefix.chat.events import Event, Json
+from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.request import Request
+
+
+class Writer(Protocol):
+    """Writes the answer to one request, whole or as server-sent events."""
+
+    def whole(self, choices: Sequence[list[Event]], usage: Json) -> Json: ...
+
+    def part(self, choice: int, events: list[Event]) -> str: ...
+
+    def end(self, usage: Json) -> str: ...
+
+    def error(self, refusal: Refusal) -> str: ...
+
+
+class Asking(Protocol):
+    """A body that asks for a reply."""
+
+    def request(self) -> Request: ...
+
+    def writer(self, model: str) -> Writer: ...
+
+
+def named_event(data: Json) -> str:
+    return f"event: {data['type']}\ndata: {json.dumps(data)}\n\n"
