@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from os.path import commonprefix
 from typing import Generic, NamedTuple, TypeVar
 
 from llamaprefix.chat.markers import Marker, Slot, is_tag
@@ -100,7 +99,7 @@ class Cursor:
                     found = Found(*last, {}, len(text))
                 if found is not None:
                     before = text[self.at : at][::-1]
-                    emit(self.take(at - len(commonprefix([before, found.marker.gaps[0][::-1]]))))
+                    emit(self.take(at - _shared(before, found.marker.gaps[0][::-1])))
                     return found
                 at += 1
             at = len(text)
@@ -128,5 +127,10 @@ class Cursor:
             ahead = self.text[self.at : self.at + len(self.gap)]
             if len(ahead) < len(self.gap) and self.gap.startswith(ahead) and not self.is_whole:
                 raise NeedsMore
-            self.take(self.at + len(commonprefix([ahead, self.gap])))
+            self.take(self.at + _shared(ahead, self.gap))
             self.gap = ""
+
+
+def _shared(text: str, gap: str) -> int:
+    """How many characters both start with."""
+    return next(n for n in range(len(gap), -1, -1) if text.startswith(gap[:n]))

@@ -116,9 +116,9 @@ def _listed(value: Any) -> Any:
 
 
 def _dictsort(value: Any, *args: Any, **kwargs: Any) -> Any:
-    return (
-        list(value.items()) if isinstance(value, Written) else do_dictsort(value, *args, **kwargs)
-    )  # type: ignore[attr-defined]
+    if isinstance(value, Written) and isinstance(value, dict):
+        return list(value.items())
+    return do_dictsort(value, *args, **kwargs)
 
 
 def _raise(message: str) -> NoReturn:

@@ -77,7 +77,8 @@ class ReplyGrammar:
                 for function in self._functions:
                     name = function["name"]
                     trigger = self._lark.until(before, loosely(opening.head(count), name))
-                    yield f"{trigger} {written(opening.tail(count), name)} {self._rest(form, function)}"
+                    forced = written(opening.tail(count), name)
+                    yield f"{trigger} {forced} {self._rest(form, function)}"
 
     def _trigger_length(self, opening: Marker) -> int:
         """Through the first tag that only a call has, or else past the tool's name."""

@@ -65,7 +65,8 @@ def literal(text: str) -> str:
 
 def written(marker: Marker, name: str = "") -> str:
     """Just as the template writes it, with `name` for its tool."""
-    terms, text = [], ""
+    terms: list[str] = []
+    text = ""
     for part in marker.parts():
         if isinstance(part, Slot) and part in _SLOTS:
             terms, text = [*terms, *([literal(text)] if text else []), _SLOTS[part]], ""

@@ -61,9 +61,8 @@ def with_thinking(kwargs: Mapping[str, Any]) -> Json:
     """Templates have two names for the switch, and an effort of "none" turns it off too."""
     switch = kwargs.get("enable_thinking", kwargs.get("thinking"))
     switch = False if switch is None and kwargs.get("reasoning_effort") == "none" else switch
-    return ({} if switch is None else {"enable_thinking": switch, "thinking": switch}) | dict(
-        kwargs
-    )
+    switches = {} if switch is None else {"enable_thinking": switch, "thinking": switch}
+    return {**switches, **kwargs}
 
 
 def schema_of(response_format: Mapping[str, Any] | None, field: str) -> Schema | None:

@@ -28,7 +28,7 @@ _LATE_SLOTS = _SLOTS | {NAME: Slot.LATE_NAME, probes.ID: Slot.LATE_ID}
 _NUMBER = 7171
 _SAMPLES = {"boolean": True, "null": None, "array": [1], "object": {"a": 1}}
 _NESTED = {KEY: VALUE, NEXT_KEY: {"a": [1, True, "b"]}}
-_LONGEST_END = 16  # atoms; past that it is the opening of a further turn
+_LONGEST_END = 24  # atoms; past that it is the opening of a further turn
 
 
 def learn(template: Template) -> Syntax:
@@ -165,7 +165,8 @@ class _Learner:
         ending = self._end(Marker.of(after, _LATE_SLOTS))
         n_close = max(0, len(ending) - 1)
         _, rest = split(self._reply(calling({KEY: VALUE}, {KEY: VALUE})))
-        if KEY in rest and probes.NEXT_NAME in rest and NAME not in split(rest)[0]:
+        has_next = self._template.has_parallel_calls and KEY in rest and probes.NEXT_NAME in rest
+        if has_next and NAME not in split(rest)[0]:
             between = Marker.of(split(rest)[0], _LATE_SLOTS)
             n_close = shared_atoms(between, ending)
             openings[After.CALL] = between.tail(n_close)

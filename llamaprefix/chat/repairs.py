@@ -126,7 +126,8 @@ def alternating(chat: Chat) -> Chat:
     for role, run in itertools.groupby(late_system_as_user(chat), lambda each: each["role"]):
         if role not in ("system", "user") and not any(m["role"] == "user" for m in repaired[:2]):
             repaired.append({"role": "user", "content": ""})
-        repaired += run if role == "tool" else [_joined(list(run))]
+        messages = list(run)
+        repaired += messages if role == "tool" else [_joined(messages)]
     return repaired if repaired[-1]["role"] != "system" else [*repaired, _as_user({"content": ""})]
 
 
@@ -137,8 +138,8 @@ def complete_tool(tool: Json) -> Json:
     return tool | {"function": function | {"parameters": parameters}}
 
 
-def _complete_schema(schema: Any) -> Json:
-    schema = schema if isinstance(schema, dict) else {}
+def _complete_schema(given: Any) -> Json:
+    schema: Json = given if isinstance(given, dict) else {}
     stated = schema.get("type")
     kind = stated[0] if isinstance(stated, list) and stated else stated or "string"
     schema = {"description": ""} | schema | {"type": kind}

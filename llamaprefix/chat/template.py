@@ -57,6 +57,10 @@ class Template:
             return self._fill(repairs.paired(chat), given)
         return ""
 
+    @property
+    def has_parallel_calls(self) -> bool:
+        return repairs.one_call_at_a_time not in self._repairs
+
     def _attempts(
         self, chat: Chat, tools: list[Json] | None
     ) -> Iterator[tuple[Chat, list[Json] | None]]:
@@ -106,7 +110,7 @@ class Template:
         self._mend([_RULES, ASKED, _ANSWER, _MORE_RULES], both, repairs.late_system_as_user)
 
     def _learn_calls(self) -> bool:
-        if f"{{'{probes.KEY}': " in self.probe([ASKED, calling()]):
+        if f"{{'{probes.KEY}': '{probes.VALUE}'" in self.probe([ASKED, calling()]):
             self._repairs.insert(0, repairs.arguments_as_text)
         cures = (repairs.arguments_as_text, repairs.no_content_with_calls)
         if writes_calls := self._mend([ASKED, calling()], [probes.VALUE], *cures):

@@ -142,7 +142,7 @@ def serve(
             raise ValueError("give --chat-format or --chat-template-file, not both")
         defaults = Defaults(
             alias=alias,
-            chat_template=chat_template_file and read_text(chat_template_file),
+            chat_template=read_text(chat_template_file) if chat_template_file else None,
             template_kwargs=_object("--chat-template-kwargs", chat_template_kwargs),
             sampling=sampling.sampling(),
         )

@@ -86,8 +86,12 @@ class AsyncLlama:
                 with contextlib.suppress(RuntimeError):  # the loop has been closed
                     loop.call_soon_threadsafe(arrived.put_nowait, (item, error))
 
+        def on_prefill(done: int, total: int) -> None:
+            if progress is not None and done < total:
+                send(progress(done, total))
+
         if progress is not None:
-            options["on_prefill"] = lambda done, total: done < total and send(progress(done, total))
+            options["on_prefill"] = on_prefill
 
         def produce() -> None:
             try:

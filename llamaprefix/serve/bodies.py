@@ -155,7 +155,7 @@ class Prompted(Templated):
 
     def request(self) -> Request:
         return Request(
-            messages=self.messages and [message.plain() for message in self.messages],
+            messages=[message.plain() for message in self.messages or ()] or None,
             prompts=() if self.prompt is None else (self.prompt,),
             tools=[tool.function.as_tool() for tool in self.tools or ()] or None,
             options=ChatOptions(template_kwargs=self.chat_template_kwargs or {}),

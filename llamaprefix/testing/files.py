@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import gguf
+import numpy as np
 import platformdirs
+
+from llamaprefix.testing.layers import Tensors
+
+_RECIPE = 1  # raise it when the weights change, so that cached files are made again
 
 
 def cached_gguf(name: str, architecture: str, fill: Callable[[gguf.GGUFWriter], None]) -> Path:
@@ -23,3 +29,12 @@ def cached_gguf(name: str, architecture: str, fill: Callable[[gguf.GGUFWriter], 
             writer.close()
             draft.replace(path)
     return path
+
+
+def tiny_name(what: str, *recipe: object) -> str:
+    return f"tiny-{what}-{hashlib.sha256(repr((_RECIPE, recipe)).encode()).hexdigest()[:12]}"
+
+
+def add_tensors(out: gguf.GGUFWriter, tensors: Tensors, prefix: str = "") -> None:
+    for name, tensor in tensors.items():
+        out.add_tensor(prefix + name, tensor.astype(np.float32))

@@ -5,7 +5,6 @@ Token n is byte n. Replies are printable ASCII, and the logits depend on every e
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 
 import gguf
@@ -14,7 +13,8 @@ import numpy as np
 from llamaprefix.errors import ConfigError
 from llamaprefix.testing import layers
 from llamaprefix.testing.architectures import ARCHITECTURES
-from llamaprefix.testing.files import cached_gguf
+from llamaprefix.testing.files import add_tensors, cached_gguf, tiny_name
+from llamaprefix.testing.vocabulary import EOS, TOKENS, add_vocabulary
 from llamaprefix.testing.layers import WIDTH, Tensors
 
 _ARCHITECTURE_OF = {
@@ -25,9 +25,7 @@ _ARCHITECTURE_OF = {
 }
 KINDS = tuple(_ARCHITECTURE_OF)
 
-_RECIPE = 1  # raise it when the weights change, so that cached files are made again
-_CONTROL = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
-_BOS, _EOS, _VOCAB = 256, 258, 260
+_EOS, _VOCAB = list(TOKENS).index(EOS), len(TOKENS)
 _CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m['role'] + '\n' + (m['content'] or '') "
     "+ '<|im_end|>\n' }}{% endfor %}"
@@ -49,12 +47,12 @@ def tiny_model(kind: str = "dense", *, seed: int = 0, chat_template: str = _CHAT
         out.add_embedding_length(WIDTH)
         out.add_block_count(len(blocks))
         out.add_layer_norm_rms_eps(1e-5)
-        _add_vocabulary(out, chat_template)
-        _add_tensors(out, _ends(rng, architecture))
+        add_vocabulary(out, chat_template)
+        add_tensors(out, _ends(rng, architecture))
         for index, block in enumerate(blocks):
-            _add_tensors(out, block, f"blk.{index}.")
+            add_tensors(out, block, f"blk.{index}.")
 
-    return cached_gguf(_name(architecture, seed, chat_template), architecture, fill)
+    return cached_gguf(tiny_name(architecture, seed, chat_template), architecture, fill)
 
 
 def tiny_lora(*, seed: int = 0) -> Path:
@@ -68,18 +66,9 @@ def tiny_lora(*, seed: int = 0) -> Path:
         for name in (f"blk.{index}.attn_{part}.weight." for index in range(2) for part in "kv"):
             down = layers.inside(rng, layers.RANK, WIDTH)
             up = layers.inside(rng, layers.KV_HEADS * layers.HEAD, layers.RANK, 0.5)
-            _add_tensors(out, {"lora_a": down, "lora_b": up}, name)
+            add_tensors(out, {"lora_a": down, "lora_b": up}, name)
 
-    return cached_gguf(_name("lora", seed), "llama", fill)
-
-
-def _name(what: str, *recipe: object) -> str:
-    return f"tiny-{what}-{hashlib.sha256(repr((_RECIPE, recipe)).encode()).hexdigest()[:12]}"
-
-
-def _add_tensors(out: gguf.GGUFWriter, tensors: Tensors, prefix: str = "") -> None:
-    for name, tensor in tensors.items():
-        out.add_tensor(prefix + name, tensor.astype(np.float32))
+    return cached_gguf(tiny_name("lora", seed), "llama", fill)
 
 
 def _ends(rng: layers.Rng, architecture: str) -> Tensors:
@@ -96,21 +85,3 @@ def _ends(rng: layers.Rng, architecture: str) -> Tensors:
         "token_embd.weight": embedding / WIDTH**0.5 if architecture == "gemma3" else embedding,
         "output.weight": head,
     } | layers.norms("token_embd_norm" if architecture == "lfm2" else "output_norm")
-
-
-def _add_vocabulary(out: gguf.GGUFWriter, chat_template: str) -> None:
-    visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = iter(range(256, 512))
-    tokens = [chr(byte if byte in visible else next(stand_ins)) for byte in range(256)]
-    kinds = gguf.TokenType
-    out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
-    out.add_token_list([*tokens, *_CONTROL, "ÿÿ"])
-    out.add_token_merges(["ÿ ÿ"])  # one merge is required; UTF-8 never holds byte 0xFF
-    out.add_token_types(
-        [kinds.CONTROL if _BOS <= token <= _EOS else kinds.NORMAL for token in range(_VOCAB)]
-    )
-    out.add_bos_token_id(_BOS)
-    out.add_eos_token_id(_EOS)
-    out.add_add_bos_token(False)
-    out.add_chat_template(chat_template)

@@ -49,7 +49,7 @@ class WithChoices(Generating):
     def reply_schema(self) -> Schema | None:
         if self.json_schema is not None:
             return Schema(self.json_schema, field="json_schema")
-        return self.response_format and self.response_format.as_schema("response_format")
+        return self.response_format.as_schema("response_format") if self.response_format else None
 
     @property
     def wants_usage(self) -> bool:

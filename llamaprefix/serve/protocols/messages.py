@@ -117,7 +117,7 @@ class Messages(Generating):
             template_kwargs=kwargs,
             tool_choice=choice.plain(),
             parallel_calls=not choice.disable_parallel_tool_use,
-            schema=wanted and wanted.as_schema("output_config.format"),
+            schema=wanted.as_schema("output_config.format") if wanted else None,
             continues=not messages[-1].get("tool_calls"),
         )
         return Request(
