@@ -65,6 +65,9 @@ class JinjaFormat:
 
     def __call__(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         given = {**self._variables, **variables, "messages": messages}
+        if "+ functions" in self.source:  # FireFunction's takes its tools and the date as text
+            functions = _tojson([tool["function"] for tool in given.get("tools") or ()])
+            given |= {"functions": functions, "datetime": given["strftime_now"]("%b %d %Y")}
         return self._template.render(_copied(given))
 
 
@@ -104,7 +107,7 @@ def _tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    if isinstance(value, Written) and value.source is not None:
+    if isinstance(value, Written) and value.source is not None and indent is None:
         return value.source
     layout: Json = {"indent": indent, "separators": separators, "sort_keys": sort_keys}
     return json.dumps(value, ensure_ascii=ensure_ascii, default=_listed, **layout)

@@ -31,7 +31,10 @@ class Scanner:
             end = _BARE.match(text, at).end()  # type: ignore[union-attr]
             self.is_done = is_whole or end < len(text)
             return end
-        while found := self._marks.search(text, at):
+        starts = [self._quote[:n] for n in range(1, len(self._quote))] if self._quote else []
+        held = max((len(each) for each in starts if text.endswith(each, at)), default=0)
+        end = len(text) - (0 if is_whole else held)  # what follows may become the model's quote
+        while found := self._marks.search(text, at, end):
             mark, at = found[0], found.end()
             if mark[0] == "\\":  # which is no escape between the model's own quotes
                 at -= self._open_quote is not None and self._open_quote == self._quote
@@ -44,9 +47,7 @@ class Scanner:
             if self._depth <= 0 and self._open_quote is None:
                 self.is_done = True
                 return at
-        unfinished = ["\\", *((self._quote or "")[:n] for n in range(1, len(self._quote or "")))]
-        held = max((len(each) for each in unfinished if text.endswith(each, at)), default=0)
-        return len(text) - (0 if is_whole else held)
+        return end - (not is_whole and text.endswith("\\", at, end))
 
 
 def loads(text: str) -> Any:

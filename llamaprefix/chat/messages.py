@@ -73,7 +73,7 @@ def _with_object(call: Json) -> Json:
         return tool_call(call["id"], custom["name"], {"input": custom["input"]})
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         text = call["function"]["arguments"]
-        if isinstance(arguments := json.loads(text or "{}"), dict):
+        if isinstance(text, str) and isinstance(arguments := json.loads(text or "{}"), dict):
             arguments = _as_written(text) if text.endswith(f"}}{AS_WRITTEN}") else arguments
             return call | {"function": call["function"] | {"arguments": arguments}}
     return call

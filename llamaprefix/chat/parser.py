@@ -81,7 +81,7 @@ class Parser:
         return self._state == self._in_thought
 
     def feed(self, text: str) -> list[Event]:
-        self._cursor.add(text)
+        self._cursor.add("" if self.has_ended else text)
         with contextlib.suppress(NeedsMore):
             while self._state is not None:
                 self._state()
@@ -207,6 +207,7 @@ def _tables(syntax: Syntax, with_calls: bool, only_native: bool) -> _Tables:
         *((form.openings[After.TEXT], form) for form in forms if After.TEXT in form.openings),
         *((marker, form) for marker, form in calls if marker.opens_with_tag),
         (syntax.text_end, _To.END),
+        *((form.end, _To.END) for form in forms if form.end.opens_with_tag),
     ]
     between: list[tuple[Marker, _Meaning]] = []
     in_thought: list[tuple[Marker, _Meaning]] = []

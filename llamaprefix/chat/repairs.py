@@ -148,7 +148,7 @@ def _complete_schema(given: Any) -> Json:
     if kind != "object":
         return schema
     properties = {k: _complete_schema(v) for k, v in (schema.get("properties") or {}).items()}
-    return {"required": []} | schema | {"properties": properties}
+    return {"required": [], "additionalProperties": {}} | schema | {"properties": properties}
 
 
 def _joined(messages: Chat) -> Json:

@@ -70,7 +70,10 @@ class Template:
         tools = tools and list(map(repairs.complete_tool, tools))
         yield chat, tools
         yield repairs.alternating(chat), tools
-        plain = repairs.alternating(repairs.results_as_user(repairs.calls_as_text(chat)))
+        plain = repairs.results_as_user(repairs.calls_as_text(chat))
+        plain = repairs.alternating(
+            [each for each in plain if each["content"]] or [said("user", "")]
+        )
         yield plain, tools
         yield plain, tools or []
         if tools:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,6 @@ from llamaprefix.chat.events import Event, Finish, Json, Logprobs, Prefilled, as
 from llamaprefix.chat.options import ChatOptions, ToolChoice, schema_of
 from llamaprefix.chat.parser import Parser
 from llamaprefix.chat.prompter import Prompter
-from llamaprefix.chat.trimming import Messages
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.completion import as_stops
 from llamaprefix.dropin.generation import Generation, tokenizer_of
@@ -30,16 +29,9 @@ class EventHandler(Prompter):
     All that is wrong with a request is raised by the call itself, before anything is decoded.
     """
 
-    def __call__(
-        self,
-        *,
-        llama: StockLlama,
-        messages: Messages,
-        tools: Sequence[Json] | None = None,
-        logprobs: bool | None = None,
-        top_logprobs: int | None = None,
-        **arguments: Any,
-    ) -> Any:
+    def __call__(self, *, llama: StockLlama, **arguments: Any) -> Any:
+        messages, tools = arguments.pop("messages"), arguments.pop("tools", None)
+        logprobs, top_logprobs = arguments.pop("logprobs", 0), arguments.pop("top_logprobs", 0)
         for name in ("functions", "function_call", "tool_choice", "response_format"):
             arguments.pop(name, None)  # what they say is in the options
         options, dialect = self._options, self.dialect(llama, with_tools=bool(tools))

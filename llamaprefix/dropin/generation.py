@@ -81,7 +81,8 @@ class Generation:
         self._call = call = chat or frames.begin()
         self._drafts = frames.backend.config.draft
         call.markers, call.on_sample = self._markers, self._on_sample
-        chunks: Any = llm._create_completion(self._prompt, **self._arguments | {"stream": streams})
+        arguments: Json = self._arguments | {"stream": streams}
+        chunks: Any = llm._create_completion(self._prompt, **arguments)
         if chat is None:
             chunks = frames.drive(chunks, call, Phase.HANDLER, owner=True)
         with contextlib.closing(chunks):
@@ -94,7 +95,7 @@ class Generation:
         llm.set_seed(random.Random(llm._seed).randint(0, 2**32) if seed is None else seed)
         for token in llm.generate(self._prompt, **sampling_of(self._arguments)):
             if self._on_sample is not None:
-                row = llm._ctx.get_logits_ith(-1)  # type: ignore[no-untyped-call]
+                row = llm._ctx.get_logits_ith(-1)
                 self._on_sample(token, np.ctypeslib.as_array(row, (llm._n_vocab,)))
             yield from self.reply.add(token)
             if self.reply.finish_reason is not None:

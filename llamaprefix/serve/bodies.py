@@ -14,6 +14,7 @@ from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.request import Request
 
 MOST_MESSAGES, MOST_TOOLS = 4096, 128
+NOT_STORED = "no conversation is stored, so send the whole of it each time"
 _MOST_BREAKPOINTS = 4
 _LONG_RETENTIONS = ("1h", "12h", "24h")
 

@@ -45,7 +45,8 @@ class Refusal(Exception):
     def for_anthropic(self) -> Json:
         kind = (_TYPES | _ANTHROPIC_TYPES).get(self.status, "invalid_request_error")
         kind = "api_error" if self.status >= 500 else kind
-        return {"type": "error", "error": {"type": kind, "message": self.message}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
     def response(self, path: str) -> Response:
         body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()

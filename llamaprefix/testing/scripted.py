@@ -84,13 +84,14 @@ def _cut(replies: list[str], whole: Collection[str], template: str) -> list[list
     A piece that occurs only once is tokenized as it was said, so the next turn hits.
     """
     distinct = list(dict.fromkeys(replies))
-    everything = "\0".join([*distinct, template])
+    everything = "\0".join([*distinct, template.replace(r"\n", "\n")])
     shortest = max(_SHORTEST_PIECE, sum(map(len, distinct)) // _MOST_PIECES)
     unit = "|".join([*map(re.escape, sorted(whole, key=len, reverse=True)), "."])
     used: set[str] = set()
     chains = {}
     for reply in distinct:
-        pieces, piece = [], ""
+        pieces: list[str] = []
+        piece = ""
         for text in [*re.findall(unit, reply, re.DOTALL), ""]:
             is_marker = text in whole and text not in used
             if piece and (is_marker or not text):

@@ -14,8 +14,8 @@ from llamaprefix.errors import ConfigError
 from llamaprefix.testing import layers
 from llamaprefix.testing.architectures import ARCHITECTURES
 from llamaprefix.testing.files import add_tensors, cached_gguf, tiny_name
-from llamaprefix.testing.vocabulary import EOS, TOKENS, add_vocabulary
 from llamaprefix.testing.layers import WIDTH, Tensors
+from llamaprefix.testing.vocabulary import EOS, TOKENS, add_vocabulary
 
 _ARCHITECTURE_OF = {
     "dense": "llama",

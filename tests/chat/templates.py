@@ -1,7 +1,8 @@
-"""The chat templates in llama.cpp's source, which `scripts/templates` fetches, and chats for them."""
+"""The chat templates in llama.cpp's source, from `scripts/templates`, and chats for them."""
 
 import functools
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -17,7 +18,8 @@ from llamaprefix.chat.template import Template
 from tests.support import user
 
 FOLDER = Path(sys.prefix, "templates")
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
+_NO_CHATS = re.compile("-tts|-ASR|translategemma")  # they take speech, or a form of their own
+NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not _NO_CHATS.search(path.stem))
 needs_templates = pytest.mark.skipif(not NAMES, reason="run scripts/templates first")
 
 TYPES = {"city": "string", "days": "integer", "scale": "number", "fresh": "boolean"}
@@ -83,7 +85,16 @@ class Real:
             reply = reply.removeprefix(asked.gaps[-1])
         elif header:
             reply = reply.lstrip()
-        return texts[1][: len(texts[1]) - len(reply)], reply
+        prompt = texts[1][: len(texts[1]) - len(reply)]
+        if self.syntax.thoughts is not None:
+            opening, close = (str(marker).strip() for marker in self.syntax.thoughts)
+            if close not in reply:  # some open a thought for the last message, and never close it
+                prompt = (
+                    prompt.rstrip().removesuffix(opening) if opening in prompt[-20:] else prompt
+                )
+            elif opening not in prompt[-99:] + reply:  # and some open one only in a prompt
+                prompt = texts[0]
+        return prompt, reply
 
     def events(self, prompt, pieces):
         tools = {tool["function"]["name"]: SCHEMA for tool in TOOLS}

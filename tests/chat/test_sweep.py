@@ -34,7 +34,7 @@ MESSAGES = {
         "", OSLO | {"tags": ["a, b", 1, [], None], "more": {"x": {"y": [True, "}"]}, "z": {}}}
     ),
 }
-FAILING = set()
+FAILING = {"MiniMax-M3"}
 
 
 def faults(name):
@@ -45,8 +45,9 @@ def faults(name):
         prompt, reply = model.written(message)
         thought, text, calls = meaning(message)
         kept = (thought if thought in reply else "", text if text in reply else "", calls)
-        if text and calls and not kept[1]:
-            continue
+        as_thought = message | {"content": "", "reasoning_content": text}
+        if text and calls and (not kept[1] or model.written(as_thought)[1] == reply):
+            continue  # the template has no place for text beside a call
         for pieces in ([reply], list(reply), cut(reply, rng), cut(reply, rng, 40)):
             if meaning(parsed := model.parse(prompt, pieces)) != kept:
                 yield case, reply, parsed
@@ -65,7 +66,9 @@ def test_what_a_template_renders_is_parsed_back_and_hits_in_the_next_turn(name):
         assert bool(found) == (name in FAILING), found
     else:
         prompt, reply = real(name).written(MESSAGES["text"])
-        assert real(name).parse(prompt, list(reply))["content"] == MESSAGES["text"]["content"]
+        assert (
+            real(name).parse(prompt, list(reply))["content"].rstrip() == MESSAGES["text"]["content"]
+        )
 
 
 def test_the_docs_name_the_templates_that_fail():

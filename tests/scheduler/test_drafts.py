@@ -5,10 +5,10 @@ import json
 import numpy as np
 import pytest
 from llama_cpp import LlamaGrammar
+from llamaprefix.serve.constraints import Constraints
 
 from llamaprefix.core.ngrams import Guess, Guesser, History
 from llamaprefix.scheduler.drafts import BatchCosts
-from llamaprefix.serve.constraints import Constraints
 from llamaprefix.testing import assert_equals_cold
 from tests.scheduler.test_scheduling import Stepper
 from tests.support import EOS, MODELS, Fault, ask, batches, costing, stock, text, words

@@ -27,6 +27,7 @@ from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.bodies import (
     MOST_MESSAGES,
     MOST_TOOLS,
+    NOT_STORED,
     AsParts,
     Body,
     Function,
@@ -107,8 +108,11 @@ class Messages(Generating):
     stop_sequences: Stops | None = None
     output_config: OutputConfig | None = None
     output_format: ResponseFormat | None = None
+    thread: Json | None = None
 
     def request(self) -> Request:
+        if self.thread is not None:  # on this code, Anthropic's client goes on without one
+            raise Refusal(400, NOT_STORED, "thread", "thread_unsupported_request")
         choice, config = self.tool_choice or Choice(), self.output_config or OutputConfig()
         thinks = self.thinking and self.thinking.type != "disabled"
         wanted, (messages, marked) = config.format or self.output_format, self._messages()

@@ -27,6 +27,7 @@ from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.bodies import (
     MOST_MESSAGES,
     MOST_TOOLS,
+    NOT_STORED,
     AsParts,
     Body,
     Function,
@@ -41,7 +42,7 @@ from llamaprefix.serve.protocols.completions import ResponseFormat
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.request import Request
 
-_NOT_STORED = unsupported("nothing is stored, so send the whole conversation as input")
+_NOT_STORED = unsupported(NOT_STORED)
 _AsItems = BeforeValidator(lambda value: [{"content": value}] if isinstance(value, str) else value)
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_p")
 

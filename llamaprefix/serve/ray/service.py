@@ -80,7 +80,8 @@ class RayService:
                 call = self._replicas.act.remote(
                     action, tenant, request, route=route, stores=stores
                 )
-                return unless_refused(await call)
+                answer: Json = unless_refused(await call)
+                return answer
         raise _replica_died()
 
     async def stats(self) -> dict[str, Stats]:
