@@ -42,6 +42,10 @@ class ContextOverflow(PromptError):
         return f"Requested tokens ({self.tokens}) exceed context window of {self.n_ctx}"
 
 
+class MissingImage(PromptError):
+    """An image has left the cache, and the work that needs it didn't bring it."""
+
+
 class ArgumentError(PromptError):
     """A chat asks for what can't be done, such as tools on a template that has none."""
 

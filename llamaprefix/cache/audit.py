@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from llamaprefix.core import images
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Span
 from llamaprefix.core.state import CacheState
 from llamaprefix.engine.context import Engine
@@ -70,8 +71,14 @@ def _audit_span(span: Span) -> None:
 def audit_engine(state: CacheState, engine: Engine) -> None:
     """Raise unless the engine holds what the table says."""
     for seq in range(state.pool.branches):
-        same = engine.end(seq) == state.table.length(seq)
+        same = state.table.ends_at(seq, engine.end(seq))
         require(same, f"sequence {seq} ends at the same position in the table and in the engine")
     if (cells := engine.attention_cells()) is not None:
-        ours = Counter((cell.position, cell.sequences) for cell in state.table.cells())
-        require(ours == Counter(cells), "the table has the same cells as the engine")
+        ours = [cell for cell in state.table.cells() if images.is_cell(cell.token)]
+        same = Counter(cell.sequences for cell in ours) == Counter(seqs for _, seqs in cells)
+        texts = Counter(  # where an image's cells lie is the model's own affair
+            (state.table.position(min(cell.sequences), cell.position), cell.sequences)
+            for cell in ours
+            if cell.token < images.FIRST_ID
+        )
+        require(same and texts <= Counter(cells), "the table has the same cells as the engine")

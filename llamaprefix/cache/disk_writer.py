@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from llamaprefix import forking
 from llamaprefix.cache.executor import Executor
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.span import BLOCK_TOKENS, Blob, Span
 from llamaprefix.core.stored import Stored
@@ -147,10 +148,11 @@ class DiskWriter:
         room = self._room()
         parcel = Parcel(tip.namespace, tokens, after=min(start, stored.after))
         have = {piece.end for piece in stored.checkpoints if piece.end <= on_disk}
+        edges = [*images.edges(tokens), tip.end]
         try:
             while start < tip.end and (parcel.nbytes < room or not parcel.blobs):
-                end = min(page_start(start) + BLOCK_TOKENS, tip.end)
-                blob = engine.save_block(branch.seq, start, end, lambda size: True)
+                end = min(page_start(start) + BLOCK_TOKENS, *(at for at in edges if at > start))
+                blob = executor.copy_block(branch, start, end, lambda size: True)
                 assert blob is not None
                 parcel.blobs[start, end], start = blob, end
             for span in tip.ancestry():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ParamSpec
 
+from llamaprefix.core import images
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
 from llamaprefix.core.span import (
@@ -21,7 +22,8 @@ from llamaprefix.core.span import (
 from llamaprefix.core.stored import DamagedPiece, Piece
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.engine.context import NO_ROWS, Engine, Logits
+from llamaprefix.engine.projector import Image
 from llamaprefix.errors import StateError
 from llamaprefix.store.ram import RamTier
 
@@ -44,6 +46,7 @@ class Decoding:
     tokens: Tokens
     rows: int  # so many of the last tokens ask for logits
     is_draft: bool = False  # all tokens but the first are guesses
+    image: Image | None = None  # that the tokens stand for
 
 
 class Executor:
@@ -77,10 +80,10 @@ class Executor:
             self.swap_out(swap_out.branch)
         branch = self._start(plan.start, handle)
         for step in plan.steps:
-            self._step(step, branch, handle, blobs)
+            self._step(step, branch, handle, plan.demand.tokens, blobs)
         self.unlock()
         if self.memory.needs_checkpoints:
-            branch.lowest = self.engine.lowest(branch.seq)
+            self.note_window(branch)
         branch.owner, branch.stepped, handle.branch = handle, self.state.steps, branch
         self.unsure.clear()
         return branch
@@ -90,10 +93,34 @@ class Executor:
             locked, self.locked = self.locked, None
             self.tree.add_refs(locked, -1)
 
+    def is_in_step(self, seq: int) -> bool:
+        """Whether the sequence ends in the engine where it does in the table."""
+        return self.state.table.ends_at(seq, self.engine.end(seq))
+
+    def position(self, branch: Branch, index: int) -> int:
+        return self.state.table.position(branch.seq, index)
+
+    def note_window(self, branch: Branch) -> None:
+        """After an image the index is too high, which can only cost a hit."""
+        lowest, length = self.engine.lowest(branch.seq), branch.length
+        branch.lowest = lowest + (length - self.position(branch, length) if lowest > 0 else 0)
+
+    def copy_block(
+        self, branch: Branch, start: int, stop: int, room: Callable[[int], bool]
+    ) -> Blob | None:
+        """The range must not cross the edge of an image."""
+        positions = self.position(branch, start), self.position(branch, stop)
+        return self.engine.save_block(branch.seq, *positions, room)
+
     def decode(self, parts: list[Decoding]) -> list[Logits]:
         """Parts of one length, in one batch. Their cells are provisional until `commit`."""
         self.decoding = parts
-        return self.engine.decode([Run(p.branch.seq, p.start, p.tokens, p.rows) for p in parts])
+        at = self.state.table.position
+        runs = [Run(p.branch.seq, at(p.branch.seq, p.start), p.tokens, p.rows) for p in parts]
+        if parts[0].image is None:
+            return self.engine.decode(runs)
+        self.engine.decode_image(runs[0].seq, runs[0].position, parts[0].image)
+        return [NO_ROWS]
 
     def commit(self, counts: list[int]) -> None:
         """Enter so many tokens of each part in the tree, and `seq_rm` the rest."""
@@ -101,7 +128,7 @@ class Executor:
             branch = part.branch
             if count == len(part.tokens):
                 self.state.decode(branch, part.handle, part.tokens)
-            elif self.engine.seq_rm(branch.seq, part.start + count):
+            elif self.engine.seq_rm(branch.seq, self.position(branch, part.start + count)):
                 self.state.decode(branch, part.handle, part.tokens[:count])
             else:
                 self.abandon(branch)
@@ -140,11 +167,11 @@ class Executor:
 
     def rewind(self, branch: Branch, length: int) -> bool:
         """Forget the branch's tail, if it can go on from what is left."""
-        branch.lowest = self.engine.lowest(branch.seq)
+        self.note_window(branch)
         if not (length and self.memory.resumes(branch, length)):
             return False
         self.unsure.add(branch.seq)
-        self.engine.truncate(branch.seq, length)
+        self.engine.truncate(branch.seq, self.position(branch, length))
         self.state.truncate(branch, length)
         self.unsure.remove(branch.seq)
         return True
@@ -160,7 +187,7 @@ class Executor:
             self.tree.remove(top)
 
     def shorten(self, blob: Blob, start: int, end: int) -> Blob:
-        """The part [start, end) of a block. The engine must be empty."""
+        """The positions [start, end) of a block. The engine must be empty."""
         self.unsure.add(0)
         try:
             self.engine.restore_block(0, blob, end)
@@ -181,7 +208,7 @@ class Executor:
         """Save the spans of [start, stop) that no other branch holds, or with `shared` all."""
         if not self.ram.budget or self.state.table.shift_pending:
             return False
-        for edge in (start, stop):
+        for edge in (start, stop, *images.edges(branch.tip.path_tokens())):
             self.tree.boundary(branch.tip, edge)
         return all(
             self._save_span(branch, span)
@@ -217,7 +244,7 @@ class Executor:
         def room(size: int) -> bool:
             return self.ram.make_room(block_bytes(size, len(span.tokens)) + SPAN_BYTES, span)
 
-        blob = self._try_to_save(self.engine.save_block, branch.seq, span.start, span.end, room)
+        blob = self._try_to_save(self.copy_block, branch, span.start, span.end, room)
         if blob is not None:
             self.tree.set_block(span, Block(span.start, span.end, blob))
         return blob is not None
@@ -240,7 +267,7 @@ class Executor:
                 return self.state.open(seq, handle.namespace)
             case Fork(source, seq, length):
                 self.unsure.add(seq)
-                self.engine.fork(source.seq, seq, length)
+                self.engine.fork(source.seq, seq, self.position(source, length))
                 if self.memory.window_cells([length]):
                     self.engine.own_window(seq)
                 return self.state.fork(source, seq, length)
@@ -248,17 +275,19 @@ class Executor:
                 self.save(branch, length)
                 self.unsure.add(branch.seq)
                 if length < branch.length:
-                    self.engine.truncate(branch.seq, length)
+                    self.engine.truncate(branch.seq, self.position(branch, length))
                     self.state.truncate(branch, length)
                 return branch
 
-    def _step(self, step: Step, branch: Branch, handle: Handle, blobs: Blobs) -> None:
+    def _step(
+        self, step: Step, branch: Branch, handle: Handle, tokens: Tokens, blobs: Blobs
+    ) -> None:
         match step:
             case Repack():
                 self.engine.load_sequence(branch.seq, self.engine.save_sequence(branch.seq))
                 self.state.table.repack(branch.seq)
             case Restore(block, stop):
-                self._restore(branch, block, stop)
+                self._restore(branch, block, stop, images.position(tokens, stop))
             case Load(span):
                 checkpoint = span.checkpoint
                 assert checkpoint is not None
@@ -266,7 +295,8 @@ class Executor:
                 self.engine.load_checkpoint(branch.seq, checkpoint.blob)
                 self.tree.set_checkpoint(span, checkpoint)
             case Fetch(piece):
-                self._fetch(step, branch, handle, blobs[piece])
+                end = images.position(tokens, branch.length + len(step.tokens))
+                self._fetch(step, branch, handle, blobs[piece], end)
             case Shift(start, gap):
                 self.unlock()
                 if not branch.tip.approximate:
@@ -277,10 +307,10 @@ class Executor:
                 self.engine.shift(branch.seq, start, gap, shared=shared)
                 self.state.shift(branch, handle, start, gap)
 
-    def _fetch(self, fetch: Fetch, branch: Branch, handle: Handle, blob: Blob) -> None:
+    def _fetch(self, fetch: Fetch, branch: Branch, handle: Handle, blob: Blob, end: int) -> None:
         try:
             if len(fetch.tokens):
-                self.engine.restore_block(branch.seq, blob, branch.length + len(fetch.tokens))
+                self.engine.restore_block(branch.seq, blob, end)
             else:
                 self.engine.load_checkpoint(branch.seq, blob)
         except StateError as error:
@@ -290,12 +320,13 @@ class Executor:
         else:
             self.checkpoint(branch)
 
-    def _restore(self, branch: Branch, block: Block, stop: int) -> None:
+    def _restore(self, branch: Branch, block: Block, stop: int, end: int) -> None:
+        """`end` is the position of index `stop`."""
         path = self.locked
         if path is None or path.removed:
             raise StateError("part of the prefix found no room in RAM on its way out")
         try:
-            self.engine.restore_block(branch.seq, block.blob, stop)
+            self.engine.restore_block(branch.seq, block.blob, end)
         except StateError:
             for span in path.path():
                 if span.block is block:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.core import images
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.tokens import Tokens, common_prefix
 
@@ -27,7 +28,7 @@ def forget(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
         def in_the_engine(executor: Executor) -> Blob:
             manager.reclaim_engine()
             executor.isolate(None)
-            return executor.shorten(blob, start, end)
+            return executor.shorten(blob, *(images.position(prefix, at) for at in (start, end)))
 
         return manager.change(in_the_engine)
 

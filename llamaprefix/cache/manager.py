@@ -18,6 +18,7 @@ from llamaprefix.cache.executor import Blobs, Decoding, Executor
 from llamaprefix.cache.lock import CacheLock
 from llamaprefix.cache.pins import PinnedPrefix, Pins
 from llamaprefix.cache.reporting import Findings, Prompt, Reporter
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import LONGEST_MATCH, History
 from llamaprefix.core.plan import Demand, Plan, Take
@@ -42,7 +43,7 @@ _HISTORY_SHARE, _MOST_HISTORY = 32, 64 * 1024**2  # of the RAM budget, for the t
 
 @dataclass(eq=False)
 class ExternalState:
-    """State that is not a list of tokens: an image's, an embedding's, or a loaded `LlamaState`.
+    """State that is not a list of tokens: an unknown handler's, or a loaded `LlamaState`.
 
     It never enters the tree. It is in sequence 0 of an otherwise empty engine, or in `saved`.
     """
@@ -144,7 +145,7 @@ class KVCacheManager:
     def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
         self._notice_tampering()
-        if may_shift and self.recent_chats is not None:
+        if may_shift and self.recent_chats is not None and not images.has_any(demand.tokens):
             exact = self.state.tree.match(handle.namespace, demand.tokens).length
             lineage = self.recent_chats.lineage(
                 handle.namespace, demand.tokens, demand.limit, exact
@@ -220,7 +221,8 @@ class KVCacheManager:
         branch = handle.resident()
         return (
             branch is not None
-            and length == branch.tip.end == self.engine.end(branch.seq)
+            and length == branch.tip.end
+            and self.executor.is_in_step(branch.seq)
             and self.state.has_room(branch, cells)
         )
 
@@ -242,7 +244,7 @@ class KVCacheManager:
     def rewind(self, handle: Handle, length: int) -> None:
         """`seq_rm` the tokens past `length`, which are not worth saving, if the model can."""
         branch = handle.resident()
-        if branch and length < branch.length == self.engine.end(branch.seq):
+        if branch and length < branch.length and self.executor.is_in_step(branch.seq):
             self.executor.rewind(branch, length)
             handle.tip = branch.tip
 

@@ -10,6 +10,7 @@ from llamaprefix.cache.executor import Executor
 from llamaprefix.core.branch import Branch
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.engine.projector import Images
 from llamaprefix.errors import PinError
 
 
@@ -19,6 +20,7 @@ class PinnedPrefix:
 
     namespace: str
     tokens: Tokens
+    images: Images
     count: int = 0
     tip: Span | None = None
     branch: Branch | None = None
@@ -73,10 +75,10 @@ class Pins:
     def __init__(self) -> None:
         self._prefixes: dict[tuple[str, bytes], PinnedPrefix] = {}
 
-    def add(self, namespace: str, tokens: Tokens) -> PinnedPrefix:
+    def add(self, namespace: str, tokens: Tokens, images: Images) -> PinnedPrefix:
         """Count one more pin on the prefix."""
         key = namespace, tokens.tobytes()
-        prefix = self._prefixes.setdefault(key, PinnedPrefix(namespace, tokens))
+        prefix = self._prefixes.setdefault(key, PinnedPrefix(namespace, tokens, images))
         prefix.count += 1
         return prefix
 

@@ -29,26 +29,25 @@ def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) 
         for other in list(state.branches.values()):
             executor.abandon(other)
     elif state.branches.get(branch.seq) is branch:
-        end = executor.engine.end(branch.seq)
-        if end == branch.length and not engine_failed:
+        end, start = executor.engine.end(branch.seq), executor.position(branch, branch.length)
+        if executor.is_in_step(branch.seq) and not engine_failed:
             return
-        finished = branch.length == decoding.start and end == branch.length + len(decoding.tokens)
-        if finished and not (engine_failed or decoding.is_draft):
+        finished = branch.length == decoding.start and end == start + len(decoding.tokens)
+        if finished and not (engine_failed or decoding.is_draft or decoding.image):
             state.decode(branch, decoding.handle, decoding.tokens)
         elif executor.memory.needs_checkpoints:
             executor.abandon(branch)
         else:
-            executor.engine.truncate(branch.seq, branch.length)
+            executor.engine.truncate(branch.seq, start)
 
 
 def was_tampered_with(executor: Executor) -> bool:
     """Whether positions show that other code has used the context. Also notes recycled windows."""
-    state, engine = executor.state, executor.engine
-    for seq in range(state.pool.branches):
-        if engine.end(seq) != state.table.length(seq):
-            return True
+    state = executor.state
+    if not all(map(executor.is_in_step, range(state.pool.branches))):
+        return True
     for branch in state.branches.values():
-        branch.lowest = engine.lowest(branch.seq)
+        executor.note_window(branch)
     loses_no_cell = not executor.memory.needs_checkpoints
     return loses_no_cell and any(branch.lowest > 0 for branch in state.branches.values())
 

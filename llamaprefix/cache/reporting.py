@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import weakref
 from collections import Counter, deque
@@ -13,6 +14,7 @@ import numpy as np
 from cachetools import LRUCache
 
 from llamaprefix.cache.evidence import OtherPaths
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.plan import Plan
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
@@ -48,7 +50,8 @@ class Findings:
     evidence: Evidence
 
     def for_user(self, chat: Chat, **seconds: float) -> Report:
-        report = replace(self.report, dropped_messages=chat.dropped, **seconds)  # type: ignore[arg-type]
+        report = _in_cells(self.report, self.evidence.prompt)
+        report = replace(report, dropped_messages=chat.dropped, **seconds)  # type: ignore[arg-type]
         return report._diagnosed_by(partial(diagnose, self.report, self.evidence, chat))
 
 
@@ -80,9 +83,10 @@ class Reporter:
     def note_restored(self, findings: Findings, prompt: Prompt, seconds: float) -> Findings:
         report = replace(findings.report, restore_seconds=seconds)
         if not prompt.is_warm_up:
-            self.totals["hits" if report.cached_tokens else "misses"] += 1
-            self.totals["cached_tokens"] += report.cached_tokens
-            self.totals["decoded_tokens"] += report.decoded_tokens
+            told = _in_cells(report, findings.evidence.prompt)
+            self.totals["hits" if told.cached_tokens else "misses"] += 1
+            self.totals["cached_tokens"] += told.cached_tokens
+            self.totals["decoded_tokens"] += told.decoded_tokens
         return Findings(report, findings.evidence)
 
     def note_forgetting(self, namespace: str | None) -> None:
@@ -116,6 +120,22 @@ class Reporter:
             self._removals, self._lost_at = executor.tree.removals, executor.ram.policy.now
         forgot_at = max(self._forgot_at.get(each, 0) for each in (namespace, None))
         return access.seen if forgot_at < access.seen_at <= self._lost_at else 0
+
+
+def _in_cells(report: Report, tokens: Tokens) -> Report:
+    """Without the ids that only name an image."""
+    if not images.has_any(tokens):
+        return report
+    ends = itertools.accumulate((report.engine_tokens, report.ram_tokens, report.disk_tokens))
+    engine, ram, disk = (images.n_cells(tokens[:end]) for end in ends)
+    return replace(
+        report,
+        prompt_tokens=images.n_cells(tokens),
+        matched_tokens=images.n_cells(tokens[: report.matched_tokens]),
+        engine_tokens=engine,
+        ram_tokens=ram - engine,
+        disk_tokens=disk - ram,
+    )
 
 
 def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reader) -> Report:

@@ -19,6 +19,7 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.engine.segments import piece_of
+from llamaprefix.engine.upstream import library
 from llamaprefix.errors import ArgumentError
 
 _NO_TEXT = b"\xff"  # before a token, this tells llguidance that no text can match it
@@ -33,7 +34,7 @@ def guided_vocabulary(vocab: api.llama_vocab_p, markers: Collection[int]) -> LLT
         is_text = token in markers or piece_of(vocab, token, special=False)
         prefix = b"" if is_text and token not in ends else _NO_TEXT
         pieces.append(prefix + piece_of(vocab, token, special=True))
-    tokenize = ctypes.cast(api._lib.llama_tokenize, ctypes.c_void_p).value
+    tokenize = ctypes.cast(library.llama_tokenize, ctypes.c_void_p).value
     make: Any = LLTokenizer.from_llamacpp  # type: ignore[attr-defined]
     tokenizer: LLTokenizer = make(
         tokens=pieces, vocab_ptr=vocab, tokenize_fptr=tokenize, eos_token=sorted(ends), slices=None

@@ -61,6 +61,8 @@ class Dialect:
         chat, tools = list(map(for_template, messages)), list(map(tool_for_template, tools or ()))
         if not chat:
             raise ArgumentError("messages", "there must be at least one")
+        for message in chat:
+            message.pop("images", None)
         continues = _continues(chat, options)
         variables = with_thinking(options.template_kwargs)
         variables["add_generation_prompt"] = options.opens_reply and not continues

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamaprefix.chat.events import Json, tool_call
+from llamaprefix.chat.media import place_of
 
 # Ends arguments that the model spaced or ordered otherwise than its template would. A client that
 # sends the text back unchanged then gets the tokens that are cached, and no state is needed.
@@ -35,11 +36,15 @@ class _WrittenArray(Written, list[Any]):
 
 
 def for_template(message: Mapping[str, Any]) -> Json:
-    """With text for content, objects for arguments, and none of the older spellings."""
+    """With text for content, objects for arguments, and none of the older spellings.
+
+    An image leaves a place in the text, and `images` has its URL by that place.
+    """
     plain = {name: value for name, value in message.items() if value is not None}
     content, role = plain.get("content", plain.pop("refusal", "")), plain["role"]
     if isinstance(content, list):
-        content = "\n".join(p[p["type"]] for p in content if p["type"] in ("text", "refusal"))
+        content, images = _joined(content)
+        plain |= {"images": images} if images else {}
     if (role := _ROLES.get(role, role)) == "system" and isinstance(content, str):
         content = _BILLING_HEADER.sub("", content)
     if thought := plain.pop("reasoning", None):
@@ -65,6 +70,20 @@ def one_prompt(prompt: Any) -> Any:
     """Some clients send a list of one prompt."""
     is_wrapped = isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list)
     return prompt[0] if is_wrapped else prompt
+
+
+def _joined(parts: list[Json]) -> tuple[str, dict[str, str]]:
+    """Two texts have a line break between them, and an image has none on either side."""
+    texts, images, was_text = [], {}, False
+    for part in parts:
+        if part["type"] == "image_url":
+            url = image["url"] if isinstance(image := part["image_url"], Mapping) else image
+            texts.append(place_of(url))
+            images[texts[-1]], was_text = url, False
+        elif part["type"] in ("text", "refusal"):
+            texts.append("\n" * was_text + part[part["type"]])
+            was_text = True
+    return "".join(texts), images
 
 
 def _with_object(call: Json) -> Json:

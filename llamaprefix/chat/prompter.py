@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
 
+from llamaprefix import forking
+from llamaprefix.chat import media
 from llamaprefix.chat.dialect import Dialect
 from llamaprefix.chat.formats import BuiltInFormat, Format, JinjaFormat
+from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.trimming import Messages
+from llamaprefix.engine.projector import Projector
+from llamaprefix.errors import ArgumentError
 
 _DEFAULT, _FOR_TOOLS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
+_loading = forking.fork_safe_lock(forking.Order.CACHE)
 
 
 class Prompter:
     """The part of our chat handlers that needs only a vocabulary.
 
-    `source` is a template to use in place of the model's. It keeps no state: what was learnt of a
-    template stays with the model.
+    `source` is a template to use in place of the model's, and `mmproj` the file of its projector.
+    It keeps no state: what was learnt of a template, and the projector, stay with the model.
     """
 
-    def __init__(self, options: ChatOptions, source: str | None = None) -> None:
+    def __init__(
+        self, options: ChatOptions, source: str | None = None, mmproj: str | None = None
+    ) -> None:
         self._options = options
         self._source = source
+        self._mmproj = mmproj
+
+    def projector(self, llm: StockLlama) -> Projector | None:
+        if self._mmproj is None:
+            return None
+        loaded = getattr(llm, "_prefix_loaded", None)
+        use = loaded.lifetime.use if loaded else operator.call
+        with _loading:
+            known: dict[str, Projector] = vars(llm._model).setdefault("prefix_projectors", {})
+            if self._mmproj not in known:
+                known[self._mmproj] = Projector.load(llm, self._mmproj, use)
+            return known[self._mmproj]
 
     def dialect(self, llm: StockLlama, *, with_tools: bool) -> Dialect:
         learnt: dict[Any, Dialect] = vars(llm._model).setdefault("prefix_dialects", {})
@@ -34,11 +55,19 @@ class Prompter:
 
     def tokens(self, llm: StockLlama, messages: Messages, tools: Sequence[Any] | None) -> list[int]:
         dialect = self.dialect(llm, with_tools=bool(tools))
-        return self._tokenize(llm, dialect, dialect.prompt(messages, tools, self._options))
+        prompt = dialect.prompt(messages, tools, self._options)
+        return self._tokenize(llm, dialect, prompt, messages)
 
-    def _tokenize(self, llm: StockLlama, dialect: Dialect, prompt: str) -> list[int]:
-        add_bos = not dialect.template.format.writes_bos
-        return llm.tokenize(prompt.encode(), add_bos=add_bos, special=True)
+    def _tokenize(
+        self, llm: StockLlama, dialect: Dialect, prompt: str, messages: Messages
+    ) -> list[int]:
+        add_bos, chat = not dialect.template.format.writes_bos, list(map(for_template, messages))
+        if not any("images" in message for message in chat):
+            return llm.tokenize(prompt.encode(), add_bos=add_bos, special=True)
+        if (projector := self.projector(llm)) is None:
+            raise ArgumentError("messages", "images need the model's projector: give its mmproj")
+        text, urls = media.with_markers(prompt, chat, projector.marker)
+        return projector.prompt_of(text, media.pixels_of(urls), add_bos)
 
 
 def _format(llm: StockLlama, source: str | None, name: str | None, for_tools: bool) -> Format:

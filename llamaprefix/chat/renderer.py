@@ -14,7 +14,9 @@ from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from llamaprefix.chat.prompter import Prompter
 from llamaprefix.chat.trimming import Messages, messages_to_drop
+from llamaprefix.core.images import FIRST_ID, is_cell
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
+from llamaprefix.engine.projector import Image, images_of
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import TEMPLATE_FAULTS, ConfigError, ContextOverflow, PromptError
 
@@ -55,8 +57,8 @@ class Run(Protocol):
 class Renderer:
     """Finds a chat's prompt by running the model's own chat handler as far as its completion.
 
-    Within `run`, the `_create_completion` of `llm` must raise `Rendered`. It keeps no state, so any
-    thread may call it, but never the engine loop's: templates are slow.
+    Within `run`, the `_create_completion` of `llm` must raise `Rendered`. It keeps the `images` of
+    all that it has rendered, so it serves one request. The engine loop never calls it.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Renderer:
         self._n_ctx = n_ctx
         self._trims = trims
         self._run = run
+        self.images: dict[bytes, Image] = {}
 
     def request(
         self, prompt: PromptLike, tools: Tools, max_tokens: int | None = None
@@ -82,12 +85,12 @@ class Renderer:
         return tokens, dropped
 
     def whole(self, prompt: PromptLike, tools: Tools) -> list[int]:
-        """Untrimmed, and however long."""
+        """Untrimmed, and however long. Each cell of an image is -1."""
         messages = _as_messages(prompt)
         tokens = (
             self._tokens(prompt) if messages is None else self.render(messages, {"tools": tools})
         )
-        return list(tokens.tolist())
+        return [token if token < FIRST_ID else -1 for token in tokens.tolist() if is_cell(token)]
 
     def prefix(self, prompt: PromptLike, tools: Tools) -> Tokens:
         """What every request that goes on from `prompt` starts with."""
@@ -210,7 +213,8 @@ class Renderer:
     def _tokens(self, prompt: object) -> Tokens:
         if isinstance(prompt, str):
             prompt = self._run(partial(completion_tokens, self._llm, prompt))
-        return as_tokens(prompt, self._llm._n_vocab)
+        self.images |= images_of(prompt)
+        return as_tokens(prompt, self._llm._n_vocab, images_of(prompt))
 
     def _shared_start(
         self,

@@ -131,6 +131,15 @@ def alternating(chat: Chat) -> Chat:
     return repaired if repaired[-1]["role"] != "system" else [*repaired, _as_user({"content": ""})]
 
 
+def as_parts(chat: Chat) -> Chat:
+    return [
+        m | {"content": [{"type": "text", "text": m["content"]}]}
+        if type(m["content"]) is str
+        else m
+        for m in chat
+    ]
+
+
 def complete_tool(tool: Json) -> Json:
     """With the fields that OpenAI leaves optional, and templates take for granted."""
     function = {"description": ""} | tool["function"]

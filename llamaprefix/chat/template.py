@@ -33,7 +33,11 @@ class Template:
         self.format = fill
         self._repairs: list[Repair] = []
         self._thought_field = _THOUGHT_FIELDS[0]
-        self._tools: list[Json] | None = probes.TOOLS
+        self._tools: list[Json] | None = None
+        self._takes_parts = False
+        self._takes_parts = not self._keeps([ASKED])  # many vision models' take no plain text
+        self._takes_parts &= self._keeps([ASKED])
+        self._tools = probes.TOOLS
         self.lists_tools = self._keeps([ASKED], probes.NEXT_NAME)
         self._tools = probes.TOOLS if self._keeps([ASKED]) else None
         self._learn_roles()
@@ -82,7 +86,8 @@ class Template:
     def _fill(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         for repair in self._repairs:
             chat = repair(chat)
-        return self.format(list(map(self._with_thought, chat)), variables)
+        chat = list(map(self._with_thought, chat))
+        return self.format(repairs.as_parts(chat) if self._takes_parts else chat, variables)
 
     def _with_thought(self, message: Json) -> Json:
         if not (thought := message.get("reasoning_content")):

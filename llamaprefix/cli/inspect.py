@@ -23,6 +23,7 @@ _REUSED = {
     "dense": "any prefix, to the token",
     "swa": "up to a checkpoint, or to the token while the engine still has that window",
     "recurrent": "up to a checkpoint, or the end of a chat that is in the engine",
+    "whole sequences": "up to a checkpoint, which is a copy of all before it",
     "hybrid": "up to a checkpoint, or the end of a chat that is in the engine",
 }
 

@@ -59,6 +59,12 @@ def serve(
     n_batch: Annotated[int, _option("Model", min=1)] = 512,
     n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
     flash_attn: Annotated[bool, _option("Model")] = True,
+    swa_full: Annotated[
+        bool | None, _option("Model", "Keep a sliding window's old cells. Default: no.")
+    ] = None,
+    mmproj: Annotated[
+        Path | None, _option("Model", "Its projector, for images.", exists=True, dir_okay=False)
+    ] = None,
     chat_format: Annotated[str | None, _option("Model", "Default: the model's template.")] = None,
     chat_template_file: Annotated[
         Path | None, _option("Model", "A Jinja template to use.", exists=True, dir_okay=False)
@@ -110,6 +116,7 @@ def serve(
             "n_batch": n_batch,
             "n_gpu_layers": n_gpu_layers,
             "flash_attn": flash_attn,
+            "swa_full": swa_full,
             "chat_format": chat_format,
             "type_k": type_k.number,
             "type_v": type_v.number,
@@ -142,6 +149,7 @@ def serve(
             raise ValueError("give --chat-format or --chat-template-file, not both")
         defaults = Defaults(
             alias=alias,
+            mmproj=str(mmproj.absolute()) if mmproj else None,
             chat_template=read_text(chat_template_file) if chat_template_file else None,
             template_kwargs=_object("--chat-template-kwargs", chat_template_kwargs),
             sampling=sampling.sampling(),

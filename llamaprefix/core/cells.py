@@ -1,16 +1,19 @@
 """The shadow table: which token sits in every cell of the engine's pool.
 
-A sequence holds positions [0, length) with no gap. A cell is free when no sequence holds it.
-Like the engine, the table fills the lowest free cell first, so `extent` follows the engine's.
+A sequence holds tokens [0, length) with no gap, and `position` says where images put them.
+A cell is free when no sequence holds it. Like the engine, the table fills the lowest free cell
+first, so `extent` follows the engine's.
 """
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaprefix.core.images import FIRST_ID, LAST_PLACED
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.report import Cell
 
@@ -31,6 +34,7 @@ class CellTable:
         self._position = np.zeros(capacity, np.int32)
         self._sequences = np.zeros(capacity, np.int64)
         self._cells_of: dict[int, list[int]] = {}  # in position order
+        self._unplaced: dict[int, list[int]] = {}  # the indices of ids that take no position
         self._head = 0  # every cell below it is used
 
     def length(self, seq: int) -> int:
@@ -38,6 +42,19 @@ class CellTable:
 
     def tokens(self, seq: int) -> Tokens:
         return self._token[self._cells_of.get(seq, [])]
+
+    def position(self, seq: int, index: int) -> int:
+        """The engine's position for that index into the tokens of `seq`."""
+        unplaced = self._unplaced.get(seq)
+        return index - bisect.bisect_left(unplaced, index) if unplaced else index
+
+    def ends_at(self, seq: int, end: int) -> bool:
+        """Whether `seq` could end there in the engine. An image's cells may share a position."""
+        cells = self._cells_of.get(seq, [])
+        if not self._unplaced.get(seq):
+            return end == len(cells)
+        expected = self.position(seq, len(cells))
+        return end == expected or (end < expected and self._token.item(cells[-1]) >= FIRST_ID)
 
     def extent(self, seq: int, length: int) -> int:
         """One more than the highest cell among the first `length` of `seq`."""
@@ -68,6 +85,9 @@ class CellTable:
         count = len(tokens)
         assert 0 < count <= self.capacity - self.used
         cells, head = self._cells_of.setdefault(seq, []), self._head
+        if (tokens[0] if count == 1 else tokens.max()) > LAST_PLACED:
+            unplaced = len(cells) + np.flatnonzero(tokens > LAST_PLACED)
+            self._unplaced.setdefault(seq, []).extend(unplaced.tolist())
         if count == 1 and not self._sequences.item(head):  # most generated tokens, and far quicker
             self._token[head], self._position[head] = tokens[0], len(cells)
             self._sequences[head] = 1 << seq
@@ -91,10 +111,12 @@ class CellTable:
         assert self.length(target) == 0 and length <= self.length(source)
         cells = self._cells_of[target] = self._cells_of[source][:length]
         self._sequences[cells] |= 1 << target
+        self._unplaced[target] = [at for at in self._unplaced.get(source, ()) if at < length]
 
     def seq_rm(self, seq: int, length: int) -> None:
         """Keep the first `length` cells of `seq`."""
         self._release(seq, length, self.length(seq))
+        self._unplaced[seq] = [at for at in self._unplaced.get(seq, ()) if at < length]
 
     def repack(self, seq: int) -> None:
         """Move `seq` to the lowest free cells."""

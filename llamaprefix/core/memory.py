@@ -72,3 +72,10 @@ class Hybrid(SlidingWindow):
 
     def resumes(self, branch: Reach, position: int) -> bool:
         return position == branch.length
+
+
+@dataclass(frozen=True)
+class WholeSequences(Recurrent):
+    """A memory that can't be cut into ranges. Each checkpoint is a copy of the whole sequence."""
+
+    name = "whole sequences"

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from llamaprefix.core.images import FIRST_ID
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 
 MOST_TOKENS = 2**18  # of one namespace
@@ -149,7 +150,9 @@ def _voters(text: Tokens, tokens: Tokens, count: int, *, is_own: bool) -> list[_
 def _vote(voters: list[_Voter], count: int) -> Iterator[tuple[int, Support]]:
     """Each token is chosen by the voters who agreed with all before it."""
     for step in range(count):
-        voters = [v for v in voters if step < len(v.following) and v.following[step] != _END]
+        voters = [
+            v for v in voters if step < len(v.following) and 0 <= v.following[step] < FIRST_ID
+        ]
         if not voters:
             return
         votes: defaultdict[int, float] = defaultdict(float)

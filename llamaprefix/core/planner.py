@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from llamaprefix.core import images
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.plan import (
     Demand,
@@ -63,9 +64,8 @@ class Planner:
         cutout = demand.cutout
         tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, demand.keys)
         match = self.state.tree.match(handle.namespace, tokens, keys)
-        route = self._route(
-            handle, match, min(match.length, len(tokens) if cutout else demand.limit)
-        )
+        limit = min(match.length, len(tokens) if cutout else demand.limit)
+        route = self._route(handle, match, images.whole(tokens, limit))
 
         if cutout is None:
             route = self._route_by_disk(handle, match, demand, route)
@@ -127,7 +127,7 @@ class Planner:
     def _route_by_disk(self, handle: Handle, match: Match, demand: Demand, other: _Route) -> _Route:
         """`other`, unless the disk reaches further. Only what is not held is read."""
         stored, tokens = demand.stored, demand.tokens
-        resume, fetches = min(stored.length, demand.limit), []
+        resume, fetches = images.whole(tokens, min(stored.length, demand.limit)), []
         if self.state.pool.memory.needs_checkpoints:
             usable = [piece for piece in stored.checkpoints if piece.end <= resume]
             resume = usable[-1].end if usable else 0

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.plan import Cutout
 from llamaprefix.core.span import Span
@@ -45,10 +46,13 @@ class RecentChats:
 
     def remember(self, handle: Handle) -> None:
         tip, length = handle.tip, handle.prompt_length - _UNSTABLE
-        if tip is not None and not tip.removed and _ANCHOR <= length <= tip.end:
-            anchor = tip.path_tokens()[length - _ANCHOR : length]
+        if tip is None or tip.removed or not _ANCHOR <= length <= tip.end:
+            return
+        if not images.has_any(path := tip.path_tokens()):  # a chat with one is never shifted
             tip.sealed = True
-            self._prompts.appendleft(_Prompt(tip, length, anchor.tobytes()))
+            self._prompts.appendleft(
+                _Prompt(tip, length, path[length - _ANCHOR : length].tobytes())
+            )
 
     def purge(self) -> None:
         """Let go of the tokens of prompts that have left the tree."""

@@ -5,9 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from llama_cpp._internals import LlamaContext, LlamaModel
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat.renderer import Renderer
@@ -16,8 +15,14 @@ from llamaprefix.dropin.call import Scores
 from llamaprefix.dropin.context import CallContext
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.dropin.turns import Turns
+from llamaprefix.dropin.vision import VisionHandler, is_upstreams
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.upstream import LlamaContext, LlamaModel
 from llamaprefix.errors import ClosedError
+
+if TYPE_CHECKING:
+    from llamaprefix.dropin.loading import Loader
 
 T = TypeVar("T")
 
@@ -28,12 +33,12 @@ class Loaded:
 
     lifetime: Lifetime = field(default_factory=Lifetime)
     seed: int = 0
-    keeps_every_row: bool = (
-        False  # `logits_all` was asked for, and not only implied by a draft model
-    )
+    keeps_every_row: bool = False  # `logits_all` was asked for, not implied by a draft model
+    loader: Loader | None = None  # set until the context is made
     model: LlamaModel | None = None
     context: LlamaContext | None = None
     backend: Backend | None = None  # None while loading, and with the cache off
+    turns: Turns | None = None  # set if the cache was wanted, but can't serve this model
 
 
 def _of_call(name: str) -> Any:
@@ -49,7 +54,6 @@ def _of_call(name: str) -> Any:
 class CallAttributes(StockLlama):
     _prefix_loaded: Loaded
     _prefix_frames: Frames
-    _prefix_tune: Callable[[Any, Any], None] | None = None  # set until the context is made
 
     input_ids = _of_call("input_ids")
     n_tokens = _of_call("n_tokens")
@@ -57,8 +61,9 @@ class CallAttributes(StockLlama):
     _requires_eval = _of_call("requires_eval")
 
     def _renderer(self) -> Renderer:
-        frames = self._prefix_frames
-        backend = frames.backend
+        frames, backend = self._prefix_frames, self._prefix_loaded.backend
+        if backend is None:
+            return Renderer(self, self.n_ctx())
 
         def in_a_frame(work: Callable[[], T]) -> T:
             trial = backend.new_call(frames.latest.options, frames.latest, inherit=False)
@@ -127,6 +132,20 @@ class CallAttributes(StockLlama):
         self._draft_model = model
 
     @property
+    def chat_handler(self) -> Any:
+        """While a chat runs, one of upstream's vision handlers is made to go through the cache."""
+        handler, backend = self._chat_handler, self._prefix_loaded.backend
+        is_running = backend and self._prefix_frames.within(Phase.HANDLER, Phase.RENDER)
+        if backend and is_running and is_upstreams(handler):
+            is_plain = self.tokenizer_ is backend.tokenizer and not self._logits_all
+            return VisionHandler(handler, self._prefix_loaded.lifetime) if is_plain else handler
+        return handler
+
+    @chat_handler.setter
+    def chat_handler(self, handler: Any) -> None:
+        self._chat_handler = handler
+
+    @property
     def _model(self) -> LlamaModel:
         if self._prefix_loaded.model is None or self._prefix_loaded.lifetime.freed:
             raise ClosedError
@@ -147,14 +166,16 @@ class CallAttributes(StockLlama):
 
     @_ctx.setter
     def _ctx(self, context: LlamaContext) -> None:
-        self._prefix_loaded.context = context
+        loaded = self._prefix_loaded
+        loader, loaded.loader = loaded.loader, None
+        loaded.context = context if loader is None else loader.settle(context, self._stack)
 
     @property
     def context_params(self) -> Any:
         """Stock has no argument for sequences, so they are set as it makes the context."""
         loaded = self._prefix_loaded
-        if self._prefix_tune is not None and loaded.model is not None and loaded.context is None:
-            self._prefix_tune(self._context_params, loaded.model.model)
+        if loaded.loader is not None and loaded.model is not None:
+            loaded.loader.tune(self._context_params, loaded.model.model)
         return self._context_params
 
     @context_params.setter

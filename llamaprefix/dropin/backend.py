@@ -13,6 +13,7 @@ import numpy as np
 
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.config import CacheConfig
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.tokens import Tokens, common_prefix
@@ -163,7 +164,7 @@ class Backend:
             self.reset(call)
 
     def eval(self, call: Call, ids: object) -> None:
-        new = as_tokens(ids, self.n_vocab)
+        new = as_tokens(ids, self.n_vocab, call.images)
         start, stop = call.n_tokens, call.n_tokens + len(new)
         if not 0 <= start <= stop <= self.n_ctx:
             raise ContextOverflow(stop, self.n_ctx)
@@ -235,6 +236,7 @@ class Backend:
             tokens = call.input_ids[: missing[-1] + 1]
             handle, limit = self.handle_beside(call), int(missing[0])
             request = Request(handle=handle, tokens=tokens, limit=limit, on_rows=call.scores.write)
+            request.images = call.images
             try:
                 self.loop.evaluate(request)
             finally:
@@ -250,7 +252,11 @@ class Backend:
         """Give the call sequence 0 and the engine to itself, from now on."""
         if call.external is None:
             tokens = call.input_ids[: min(call.n_tokens, call.evaluated)]
-            call.external = self.exclusive.begin(self.handle_beside(call), tokens)
+            call.external = self.exclusive.begin(self.handle_beside(call), tokens, call.images)
+            if call.images:  # stock's code takes an index for a position
+                tokens, call.images = images.as_stock(tokens), {}
+                call.n_tokens = call.evaluated = len(tokens)
+                call.input_ids[: len(tokens)] = tokens
         else:
             self.exclusive.resume(call.external)
 
@@ -281,6 +287,7 @@ class Backend:
         request = Request(
             handle=call.handle,
             tokens=tokens,
+            images=call.images,
             limit=len(tokens) - 1,
             cancel=options.cancel,
             **fields,
@@ -333,7 +340,7 @@ class Backend:
         assert pick is not None
 
         def watched(tokens: Tokens, logits: Logits) -> int:
-            for witness in self.witnesses.copy():
+            for witness in () if call.images else self.witnesses.copy():
                 witness.on_sample(tokens, logits, request.report(call.chat))
             token = pick(tokens, logits)
             if on_sample is not None:
@@ -344,7 +351,9 @@ class Backend:
 
     def _ask(self, draft_model: DraftModel, tokens: Tokens) -> Guess:
         guess = Guess()
-        for token in as_tokens(np.asarray(draft_model(tokens.copy()), int), self.n_vocab).tolist():
+        for token in as_tokens(
+            np.asarray(draft_model(images.as_stock(tokens).copy()), int), self.n_vocab
+        ).tolist():
             guess.append(token, chance=1.0)
         return guess
 
@@ -374,4 +383,5 @@ def _of_loaded_state(call: Call, reused: int, length: int) -> Report:
 def _copy_tokens(source: Call, target: Call) -> None:
     target.input_ids[: source.n_tokens] = source.tokens
     target.n_tokens, target.evaluated = source.n_tokens, source.evaluated
+    target.images = source.images
     target.logits, target.requires_eval = source.logits, source.requires_eval

@@ -16,6 +16,7 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.dropin.options import Options
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.projector import Images
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
 from llamaprefix.scheduler.reply import Reply
@@ -76,6 +77,7 @@ class Call:
     requires_eval: bool = True
 
     handle: Handle = field(default_factory=Handle)
+    images: Images = field(default_factory=dict)  # that `input_ids` has
     evaluated: int = 0  # how far `input_ids` is known to be what was evaluated
     logits: Logits | None = None  # of the token before `evaluated`
     running: bool = False  # a call or a stream is at work on it

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from llama_cpp.llama import Llama as StockLlama
@@ -18,7 +20,7 @@ from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.completion import as_stops
 from llamaprefix.dropin.generation import Generation, tokenizer_of
 from llamaprefix.dropin.logprobs import LogprobWriter
-from llamaprefix.errors import ArgumentError
+from llamaprefix.errors import ArgumentError, ConfigError
 
 Batches = Generator[list[Event], None, None]
 
@@ -45,7 +47,7 @@ class EventHandler(Prompter):
         writer = (
             LogprobWriter(tokenizer_of(llama), top_logprobs or 0, markers) if logprobs else None
         )
-        tokens = self._tokenize(llama, dialect, prompt)
+        tokens = self._tokenize(llama, dialect, prompt, messages)
         generation = Generation(llama, tokens, arguments, markers, writer.note if writer else None)
         parser = dialect.parser(start, functions, options, is_masked=mask is not None)
         return self._noting(llama, _parsed(generation, parser, writer, own_stops))
@@ -95,11 +97,17 @@ class ChatHandler(Prompter):
     """A `chat_handler` that renders and parses as the server does, on any model.
 
     It returns `tool_calls` and `reasoning_content`, in the form that it learns from the model's own
-    template. The keyword arguments go to that template, as in `ChatHandler(enable_thinking=False)`.
+    template. With the file of a vision model's projector as `mmproj`, it takes images. The other
+    keyword arguments go to the template, as in `ChatHandler(enable_thinking=False)`.
     """
 
-    def __init__(self, **template_kwargs: Any) -> None:
-        super().__init__(ChatOptions(template_kwargs=template_kwargs))
+    def __init__(
+        self, mmproj: str | os.PathLike[str] | None = None, **template_kwargs: Any
+    ) -> None:
+        if mmproj is not None and not Path(mmproj).is_file():
+            raise ConfigError(f"mmproj must be a projector's file, not {mmproj!r}")
+        path = None if mmproj is None else str(Path(mmproj).absolute())
+        super().__init__(ChatOptions(template_kwargs=template_kwargs), mmproj=path)
 
     def __call__(self, *, llama: StockLlama, **arguments: Any) -> Any:
         if arguments.get("functions") or arguments.get("function_call"):
@@ -109,7 +117,7 @@ class ChatHandler(Prompter):
             tool_choice=ToolChoice.of(arguments.get("tool_choice")),
             schema=schema_of(arguments.get("response_format"), "response_format"),
         )
-        batches = EventHandler(options)(llama=llama, **arguments)
+        batches = EventHandler(options, mmproj=self._mmproj)(llama=llama, **arguments)
         model = arguments.get("model") or llama.model_path
         if arguments.get("stream"):
             return _chunks(batches, chat_head(model, "chat.completion.chunk"))

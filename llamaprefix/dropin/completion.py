@@ -17,12 +17,14 @@ from llama_cpp.llama import StoppingCriteriaList
 
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.renderer import completion_tokens
+from llamaprefix.core import images
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.call import Call
 from llamaprefix.engine.sampling import Bias, QuickProcessor
+from llamaprefix.engine.upstream import JINJAS_CRITERION
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import ContextOverflow
+from llamaprefix.errors import ContextOverflow, PromptError
 from llamaprefix.scheduler.reply import Reply
 
 _DEFAULTS = {
@@ -31,7 +33,6 @@ _DEFAULTS = {
     if parameter.default is not parameter.empty
 }
 _SAMPLING = _DEFAULTS.keys() & inspect.signature(StockLlama._init_sampler).parameters.keys()
-_JINJAS_CRITERION = "Jinja2ChatFormatter.__call__.<locals>.stop_on_last_token"
 
 
 class Completion:
@@ -57,11 +58,13 @@ class Completion:
         arguments |= bias_as_processor(arguments, llm._n_vocab)
         ids = completion_tokens(llm, self._prompt, arguments["suffix"])
         max_tokens = reply_limit(len(ids), n_ctx, arguments["max_tokens"])
+        if self._call.images and ids[-1] >= images.FIRST_ID:
+            raise PromptError("the prompt must end with text, since an image gives no logits")
         if arguments["logprobs"] is not None or not len(self._prompt) or not has_own_text:
             yield from self._by_upstream(max_tokens)
             return
 
-        tokens = as_tokens(ids, llm._n_vocab)
+        tokens = as_tokens(ids, llm._n_vocab, self._call.images)
         self._begin(ids)
         self._call.reply = reply = Reply(
             self._backend.tokenizer.pieces_with(self._call.markers),
@@ -70,7 +73,7 @@ class Completion:
         )
         has_hooks = is_overridden or self._has_hooks(ids[-1])
         texts = self._by_generate(tokens, reply) if has_hooks else self._in_the_loop(tokens, reply)
-        yield from self._as_chunks(texts, reply, len(tokens))
+        yield from self._as_chunks(texts, reply, images.n_cells(tokens))
 
     def _begin(self, ids: list[int]) -> None:
         llm, seed = self._llm, self._arguments["seed"]
@@ -100,7 +103,7 @@ class Completion:
 
     def _never_stops(self, criterion: Any, last_token: int) -> bool:
         """Upstream gives every Jinja chat a criterion for tokens that end a reply anyway."""
-        if getattr(criterion, "__qualname__", "") != _JINJAS_CRITERION:
+        if getattr(criterion, "__qualname__", "") != JINJAS_CRITERION:
             return False
         ends = inspect.getclosurevars(criterion).nonlocals["self"].stop_token_ids
         piece_of = self._backend.tokenizer.piece_of_reply
@@ -129,7 +132,9 @@ class Completion:
             yield from reply.add(token)
             if reply.finish_reason is not None:
                 break
-        if criteria is not None and criteria(llm._input_ids, self._backend.logits(self._call, -1)):
+        if criteria is not None and criteria(
+            images.as_stock(llm._input_ids), self._backend.logits(self._call, -1)
+        ):
             yield from reply.finish("stop")
         elif reply.finish_reason is None:
             yield from reply.finish("length")

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from llama_cpp._internals import LlamaContext, LlamaSampler
 from llama_cpp.llama import LogitsProcessor
 
 from llamaprefix.chat.renderer import NeedsContext
+from llamaprefix.core.images import as_stock
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.call import Origin
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.sampling import Chain
+from llamaprefix.engine.upstream import LlamaContext, LlamaSampler
 
 _CHANGES_MEMORY = ("decode", "encode", "kv_cache_")
 _REACHES_MEMORY = ("ctx", "memory")
@@ -69,9 +70,11 @@ class CallSampler:
         call = ctx.frames.current()
         logits = ctx.frames.backend.logits(call, idx)
         for witness in ctx.frames.backend.witnesses:
-            if call.external is None:  # else its state is not that of its tokens
+            if (
+                call.external is None and not call.images
+            ):  # else its state is not that of its tokens
                 witness.on_sample(call.input_ids[: call.n_tokens + idx + 1], logits, call.report)
-        token = self.pick(call.tokens, logits)
+        token = self.pick(as_stock(call.tokens) if call.images else call.tokens, logits)
         if call.on_sample is not None:
             call.on_sample(token, logits)
         return token

@@ -11,6 +11,7 @@ import numpy as np
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat.events import Json
+from llamaprefix.core import images
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.call import Call
 from llamaprefix.dropin.completion import (
@@ -26,6 +27,7 @@ from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.dropin.options import Options
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.projector import images_of
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import EmptyPromptError
 from llamaprefix.scheduler.reply import Reply
@@ -51,7 +53,8 @@ class Generation:
         markers: frozenset[int] = frozenset(),
         on_sample: Callable[[int, Logits], object] | None = None,
     ) -> None:
-        if not len(as_tokens(prompt, llm._n_vocab)):
+        self._tokens = as_tokens(prompt, llm._n_vocab, images_of(prompt))
+        if not len(prompt):
             raise EmptyPromptError("the prompt is empty")
         limit = reply_limit(len(prompt), llm.n_ctx(), arguments.get("max_tokens"))
         pieces = tokenizer_of(llm).pieces_with(markers)
@@ -66,7 +69,7 @@ class Generation:
 
     @property
     def usage(self) -> Json:
-        usage = usage_of(len(self._prompt), self.reply.n_tokens)
+        usage = usage_of(images.n_cells(self._tokens), self.reply.n_tokens)
         return with_details(usage, self._call, drafts=self._drafts)
 
     def texts(self, *, streams: bool = True) -> Generator[str, None, None]:
@@ -93,10 +96,26 @@ class Generation:
     def _by_stock(self) -> Generator[str, None, None]:
         llm, seed = self._llm, self._arguments.get("seed")
         llm.set_seed(random.Random(llm._seed).randint(0, 2**32) if seed is None else seed)
-        for token in llm.generate(self._prompt, **sampling_of(self._arguments)):
+        done = self._evaluate_images()
+        rest = self._prompt[done:]
+        for token in llm.generate(rest, reset=not done, **sampling_of(self._arguments)):
             if self._on_sample is not None:
                 row = llm._ctx.get_logits_ith(-1)
                 self._on_sample(token, np.ctypeslib.as_array(row, (llm._n_vocab,)))
             yield from self.reply.add(token)
             if self.reply.finish_reason is not None:
                 return
+
+    def _evaluate_images(self) -> int:
+        """Up to the end of the last, as upstream's handlers do. Returns how many ids that is."""
+        llm, tokens, done = self._llm, self._tokens, 0
+        for start, stop in images.ranges(tokens).items():
+            if not done:
+                llm.reset()  # type: ignore[no-untyped-call]
+                llm._ctx.kv_cache_clear()  # type: ignore[no-untyped-call]
+            llm.eval(tokens[done:start].tolist())
+            image = images_of(self._prompt)[images.key_at(tokens, start)]
+            image.encode()
+            image.decode(llm._ctx.ctx, 0, llm.n_tokens, llm.n_batch)
+            llm.n_tokens, done = images.position(tokens, stop), stop
+        return done

@@ -16,6 +16,7 @@ from llama_cpp.llama import LlamaState
 from llamaprefix.chat.renderer import Arguments, NeedsContext, Rendered
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
+from llamaprefix.core import images
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
@@ -27,8 +28,9 @@ from llamaprefix.dropin.loading import Loader
 from llamaprefix.dropin.options import Options
 from llamaprefix.dropin.prefix_cache import PrefixCache
 from llamaprefix.dropin.tokenizer import LONG_BYTES, CheckedTokenizer
+from llamaprefix.dropin.turns import Turns
 from llamaprefix.dropin.views import Views
-from llamaprefix.engine import settings
+from llamaprefix.engine.projector import images_of
 from llamaprefix.engine.sampling import Chain
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import EmptyPromptError
@@ -38,9 +40,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
-_STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
 _STOCK_TOP_K = inspect.signature(StockLlama._init_sampler).parameters["top_k"].default
 _GENERATES = ("generate", "eval", "sample", "reset", "_init_sampler")
+_NEEDS_NO_CONTEXT = ("tokenize", "tokenizer", "_init_sampler")
 _SHAPES_PROMPT = ("functions", "function_call", "tools", "tool_choice")
 
 
@@ -48,9 +50,21 @@ def _replaces(stock: F) -> Callable[[Callable[..., Any]], F]:
     """The method keeps stock's signature and docs, and *is* stock's while the cache is off."""
 
     def decorate(ours: Callable[..., Any]) -> F:
+        name = stock.__name__
+
         @functools.wraps(stock)
         def method(self: Llama, *args: Any, **kwargs: Any) -> Any:
-            return (ours if self._prefix_loaded.backend else stock)(self, *args, **kwargs)
+            loaded = self._prefix_loaded
+            if loaded.backend is not None:
+                return ours(self, *args, **kwargs)
+            if loaded.turns is None or name in _NEEDS_NO_CONTEXT:
+                return stock(self, *args, **kwargs)
+            is_template = name == "create_chat_completion" and self.chat_handler is None
+            return loaded.turns.call(
+                functools.partial(stock, self, *args, **kwargs),
+                is_lazy=is_template or name == "_create_completion",
+                is_endless=name == "generate",
+            )
 
         return cast(F, method)
 
@@ -78,19 +92,16 @@ class Llama(Views):
             super().__init__(os.fspath(model_path), **kwargs)
             return
 
-        loader = Loader(os.fspath(model_path), config, kwargs)
-        n_ctx = kwargs.get("n_ctx", _STOCK_N_CTX)
-        drafts = config.draft or kwargs.get("draft_model") is not None
+        loader = loaded.loader = Loader(os.fspath(model_path), config, kwargs)
         loaded.keeps_every_row = bool(kwargs.get("logits_all"))
-        self._prefix_tune = functools.partial(
-            settings.share_one_pool, n_ctx=n_ctx, config=config, drafts=drafts
-        )
-        super().__init__(os.fspath(model_path), **loader.arguments)
-        self.context_params.n_ctx = n_ctx or self._model.n_ctx_train()
+        with loader.capabilities.listening():
+            super().__init__(os.fspath(model_path), **loader.arguments)
 
         tokenizer = CheckedTokenizer(self, loaded.lifetime)
         backend = loader.make_backend(self, tokenizer)
-        if backend is not None:
+        if backend is None:
+            loaded.turns = Turns(loaded.lifetime)
+        else:
             self._n_ctx = backend.n_ctx
             self._prefix_frames.latest = backend.new_call(
                 Options(), self._prefix_frames.latest, inherit=False
@@ -106,7 +117,7 @@ class Llama(Views):
         if backend is None:
             return None
         options = self._prefix_frames.latest.options
-        return PrefixCache(backend, options, self._renderer())
+        return PrefixCache(backend, options, self._renderer)
 
     def _look_ahead(
         self, call: Call, messages: Messages, shaping: Arguments, max_tokens: int | None
@@ -176,6 +187,7 @@ class Llama(Views):
         chat = frames.within(Phase.HANDLER)
         call = chat or frames.begin()
         call.seed = call.report = call.reply = call.tokens_left = None
+        call.images = images_of(prompt)
         call.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
         has_own_text = self.tokenizer_ is frames.backend.tokenizer
         chunks = Completion(self, call, prompt, kwargs).chunks(
@@ -198,8 +210,8 @@ class Llama(Views):
             raise NeedsContext
         bound = _GENERATE.bind(self, *args, **kwargs)
         reset = bound.arguments.get("reset", True)
-        prompt = as_tokens(list(bound.arguments["tokens"]), backend.n_vocab)
         outer = frames.within(Phase.HANDLER, Phase.COMPLETION)
+        prompt = as_tokens(list(bound.arguments["tokens"]), backend.n_vocab, outer and outer.images)
         if not len(prompt) and (reset or not self.n_tokens):
             raise EmptyPromptError("the prompt is empty, and there is no token to go on from")
 
@@ -213,7 +225,7 @@ class Llama(Views):
         if (criteria := bound.arguments.get("stopping_criteria")) is not None:
             # Stock hands them another row, which is filled or not depending on what was reused.
             bound.arguments["stopping_criteria"] = lambda ids, _: criteria(
-                ids, backend.logits(call, len(ids) - call.n_tokens - 1)
+                images.as_stock(ids), backend.logits(call, len(ids) - call.n_tokens - 1)
             )
         tokens = StockLlama.generate(*bound.args, **bound.kwargs)
         with closing(frames.drive(tokens, call, Phase.GENERATE, owner=outer is None)) as driven:

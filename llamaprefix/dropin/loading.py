@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from llama_cpp import llama_cpp as api
+from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.config import CacheConfig, parse_size
+from llamaprefix.core.memory import Memory, WholeSequences
+from llamaprefix.core.state import Pool
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
-from llamaprefix.engine import determinism, identity, settings
-from llamaprefix.engine.context import Engine
-from llamaprefix.errors import ConfigError
+from llamaprefix.engine import determinism, identity, settings, upstream
+from llamaprefix.engine.context import Engine, WholeSequenceEngine
+from llamaprefix.engine.kinds import lack_of_prefixes
+from llamaprefix.engine.proof import disproof
+from llamaprefix.engine.upstream import LlamaContext
+from llamaprefix.errors import ConfigError, EngineError, StateError
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.store import weights
 from llamaprefix.store.addresses import digest
@@ -25,11 +33,16 @@ from llamaprefix.store.disk import DiskTier
 
 log = logging.getLogger("llamaprefix")
 
+_STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
 _PARALLEL = 16  # docs/benchmarks.md has the throughput at each size
 
 
 class Loader:
-    """Make it before stock's constructor runs, so that a bad setting costs no loading time."""
+    """Gets a context that the cache can serve, or else the one that stock would have made.
+
+    Make it before stock's constructor runs, so that a bad setting costs no loading time. That
+    constructor calls `tune` before it makes the context, and `settle` after.
+    """
 
     def __init__(self, model_path: str, config: CacheConfig, arguments: Mapping[str, Any]) -> None:
         settings.check_sizes(arguments)
@@ -37,30 +50,50 @@ class Loader:
             **arguments,
             **(determinism.arguments(arguments) if config.deterministic else {}),
         }
+        self.capabilities = upstream.Capabilities()
         self._config = config
+        self._n_ctx = arguments.get("n_ctx", _STOCK_N_CTX)
+        self._proven: tuple[Engine, Pool] | None = None
+        self._why_not = ""
         self._directory = None
         if config.directory is not None:
             self._directory = Directory.open(config.directory)
             paths = filter(None, (model_path, arguments.get("lora_path")))
             self._files = [weights.identities(path) for path in paths]
 
+    def tune(self, params: api.llama_context_params, model: api.llama_model_p) -> None:
+        drafts = self._config.draft or self.arguments.get("draft_model") is not None
+        settings.share_one_pool(
+            params, model, n_ctx=self._n_ctx, config=self._config, drafts=drafts
+        )
+
+    def settle(self, context: LlamaContext, stack: ExitStack) -> LlamaContext:
+        """That context, if its pool can be shared. If not, a new one with stock's settings."""
+        params, n_ctx = context.params, self._n_ctx or context.model.n_ctx_train()
+        if not self._prove(Engine, context):
+            context.close()  # type: ignore[no-untyped-call]
+            settings.as_stock(params, n_ctx)
+            context = LlamaContext(model=context.model, params=params, verbose=context.verbose)
+            stack.callback(context.close)
+            self._prove(WholeSequenceEngine, context)
+        params.n_ctx = n_ctx
+        return context
+
     def make_backend(self, llm: CallAttributes, tokenizer: CheckedTokenizer) -> Backend | None:
         """None means that the model runs as stock, because no prefix of it is safe to reuse."""
         config, params = self._config, llm.context_params
-        pool = None
-        if api.llama_get_memory(llm.ctx) is not None:
-            engine = Engine(llm.ctx, params)
-            pool = engine.pool(one_branch=config.deterministic)
-        if pool is None:
+        if self._proven is None:
             if config.deterministic:
                 raise ConfigError(
-                    "deterministic=True needs the cache, which can't serve this model"
+                    f"deterministic=True needs the cache, which can't serve this model: "
+                    f"{self._why_not}"
                 )
             if not params.embeddings:
-                log.warning("this model's memory is of a kind that is not cached; it runs as stock")
+                log.warning("this model is not cached, and runs as stock: %s", self._why_not)
             return None
+        engine, pool = self._proven
         if config.deterministic:
-            determinism.limit_batches(engine)
+            determinism.limit_batches(engine, pool)
 
         manager = KVCacheManager(
             engine,
@@ -68,14 +101,36 @@ class Loader:
             tokenizer,
             n_ctx=settings.padded(params.n_ctx),
             ram_bytes=parse_size("ram", config.ram),
-            disk=self._disk(llm),
+            disk=self._disk(llm, pool.memory),
             shift=config.shift,
             draft=config.draft,
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
         return Backend(EngineLoop(manager, parallel), config, tokenizer, logits_all=llm._logits_all)
 
-    def _disk(self, llm: CallAttributes) -> DiskTier | None:
+    def _prove(self, kind: type[Engine], context: LlamaContext) -> bool:
+        missing, earlier = upstream.missing_names(), self._why_not
+        self._why_not = lack_of_prefixes(context.ctx) or ""
+        if missing:
+            self._why_not = f"this release of llama-cpp-python has no {', '.join(missing)}"
+        try:
+            if self._why_not or (engine := kind(context.ctx, context.params)).kind is None:
+                return False
+            pool = engine.pool(
+                one_branch=self._config.deterministic,
+                idle_cells_are_free=self.capabilities.idle_cells_are_free,
+            )
+            self._why_not = disproof(engine, pool) or ""
+        except (EngineError, StateError) as error:
+            self._why_not = str(error)
+        if self._why_not:
+            return False
+        if earlier:
+            log.warning("only whole sequences of this model are cached: %s", earlier)
+        self._proven = engine, pool
+        return True
+
+    def _disk(self, llm: CallAttributes, memory: Memory) -> DiskTier | None:
         if self._directory is None:
             return None
         facts = identity.describe(
@@ -84,6 +139,7 @@ class Loader:
             llm.kv_overrides,
             float(llm.lora_scale) if llm.lora_path else None,
             deterministic=self._config.deterministic,
+            whole_sequences=isinstance(memory, WholeSequences),
         )
         key = digest(facts, *(digest(*weights.hash_files(self._directory, f)) for f in self._files))
         budget = parse_size("disk", self._config.disk)

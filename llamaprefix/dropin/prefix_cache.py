@@ -51,7 +51,9 @@ class Pin:
 class PrefixCache:
     """The cache as one `Llama` sees it: in that one's namespace. Any thread may call it."""
 
-    def __init__(self, backend: Backend, options: Options, renderer: Renderer) -> None:
+    def __init__(
+        self, backend: Backend, options: Options, renderer: Callable[[], Renderer]
+    ) -> None:
         self.config = backend.config
         self._backend = backend
         self._manager = backend.manager
@@ -61,7 +63,7 @@ class PrefixCache:
 
     def lookup(self, prompt: PromptLike, *, tools: Tools = None) -> Report:
         """What a request would reuse, and why no more. Changes nothing."""
-        tokens, dropped = self._renderer.request(prompt, tools)
+        tokens, dropped = self._renderer().request(prompt, tools)
         reuse = self._options.reuse
         limit = len(tokens) - 1 if reuse else 0
         found = upkeep.preview(
@@ -78,7 +80,9 @@ class PrefixCache:
     def pin(self, prompt: PromptLike, *, tools: Tools = None) -> Pin:
         """Warm, and keep the prefix in some tier until every pin on it is released."""
         request, manager = self._warm_up(prompt, tools), self._manager
-        prefix = manager.call(lambda: manager.pins.add(self._namespace, request.tokens))
+        prefix = manager.call(
+            lambda: manager.pins.add(self._namespace, request.tokens, request.images)
+        )
         pin = Pin(manager, prefix)
         try:
             if not manager.change(prefix.is_kept):
@@ -98,14 +102,20 @@ class PrefixCache:
         """How likely each continuation is after the prompt, which is decoded only once."""
         if isinstance(continuations, str):
             raise PromptError("continuations must be a list of texts, or of lists of token ids")
-        tokens, dropped = self._renderer.request(prompt, tools)
-        endings = [self._renderer.continuation(prompt, tokens, each) for each in continuations]
-        chat = _chat(prompt, tools, dropped)
-        return self._backend.scorer.continuations(self._options, _not_empty(tokens), endings, chat)
+        renderer = self._renderer()
+        tokens, dropped = renderer.request(prompt, tools)
+        endings = [renderer.continuation(prompt, tokens, each) for each in continuations]
+        return self._backend.scorer.continuations(
+            self._options,
+            _not_empty(tokens),
+            renderer.images,
+            endings,
+            _chat(prompt, tools, dropped),
+        )
 
     def forget(self, prompt: PromptLike, *, tools: Tools = None) -> int:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
-        prefix = _not_empty(self._renderer.prefix(prompt, tools))
+        prefix = _not_empty(self._renderer().prefix(prompt, tools))
         self._backend.forget_text()
         return forget(self._manager, self._namespace, prefix)
 
@@ -187,14 +197,13 @@ class PrefixCache:
         return self._manager.read(lambda: draw(self._manager, name_of, text=text))
 
     def _warm_up(self, prompt: PromptLike, tools: Tools) -> Request:
-        tokens = _not_empty(self._renderer.prefix(prompt, tools))
+        renderer = self._renderer()
+        tokens = _not_empty(renderer.prefix(prompt, tools))
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
-        request = upkeep.warm_up(Handle(self._namespace), tokens)
-        request.prompt, request.cancel = (
-            Prompt(is_warm_up=True, may_shift=False),
-            self._options.cancel,
-        )
+        request = upkeep.warm_up(Handle(self._namespace), tokens, renderer.images)
+        request.prompt = Prompt(is_warm_up=True, may_shift=False)
+        request.cancel = self._options.cancel
         return request
 
 

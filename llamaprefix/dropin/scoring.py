@@ -12,6 +12,7 @@ from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.dropin.options import Options
+from llamaprefix.engine.projector import Images
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report, Score
 from llamaprefix.scheduler import upkeep
@@ -41,13 +42,18 @@ class Scorer:
         self._scored: deque[_Scored] = deque(maxlen=_MOST_PROMPTS)
 
     def continuations(
-        self, options: Options, prompt: Tokens, continuations: Sequence[Tokens], chat: Chat
+        self,
+        options: Options,
+        prompt: Tokens,
+        images: Images,
+        continuations: Sequence[Tokens],
+        chat: Chat,
     ) -> list[Score]:
         """Each is decoded on the prompt's own cells, and removed again."""
         handle, length = Handle(options.namespace, options.store), len(prompt)
         manager, scores = self._loop.manager, []
         try:
-            opening = self._evaluate(options, handle, prompt, length - 1, chat)
+            opening = self._evaluate(options, handle, prompt, length - 1, chat, images=images)
             assert opening.logits is not None
             for continuation in continuations:
                 tokens = np.concatenate([prompt, continuation])
@@ -57,6 +63,7 @@ class Scorer:
                     request = Request(
                         handle=handle,
                         tokens=tokens[:-1],
+                        images=images,
                         limit=length,
                         n_computed=length,
                         on_rows=logprobs.take_rows,
@@ -106,10 +113,12 @@ class Scorer:
         limit: int,
         chat: Chat,
         logprobs: Logprobs | None = None,
+        images: Images | None = None,
     ) -> Request:
         request = Request(
             handle=handle,
             tokens=tokens,
+            images=images or {},
             limit=limit if options.reuse else 0,
             prompt=Prompt(reuse=options.reuse, stable=len(tokens), may_shift=False),
             on_rows=logprobs.take_rows if logprobs else None,

@@ -23,8 +23,8 @@ def save(llm: CallAttributes) -> LlamaState:
         if call.handle.is_approximate():  # a state has no way to say so, so it is made exact
             call.scores.known[:] = False
         backend.fill_scores(call, 0, call.n_tokens)
-        if call.external is not None:
-            backend.exclusive.resume(call.external)
+        if call.external is not None or call.images:
+            backend.take_engine(call)
             return StockLlama.save_state(llm)
         handle = backend.handle_beside(call)
         try:

@@ -10,12 +10,14 @@ from array import array
 from collections.abc import Callable
 from functools import cached_property
 
+import numpy as np
 from cachetools import LRUCache
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_cpp import llama_vocab_is_eog
 from llama_cpp.llama_tokenizer import LlamaTokenizer
 
 from llamaprefix import forking
+from llamaprefix.core.images import FIRST_ID, LAST_PLACED
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.engine.segments import piece_of, safe_cuts, segments
@@ -80,10 +82,13 @@ class CheckedTokenizer(LlamaTokenizer):
         return self.octets(tokens).decode(errors="replace")
 
     def octets(self, tokens: Tokens) -> bytes:
-        return self.detokenize(tokens.tolist(), special=True)
+        parts = np.split(tokens, np.flatnonzero(tokens == LAST_PLACED))
+        texts = (part[part < FIRST_ID].tolist() for part in parts)
+        return b"[image]".join(self.detokenize(text, special=True) for text in texts)
 
     def ends_a_turn(self, tokens: Tokens) -> bool:
-        return self._lifetime.use(lambda: None in map(self.piece_of_reply, set(tokens.tolist())))
+        distinct = set(tokens[tokens < FIRST_ID].tolist())
+        return self._lifetime.use(lambda: None in map(self.piece_of_reply, distinct))
 
     @cached_property
     def _cuts(self) -> frozenset[bytes]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from typing import Any, NoReturn
 
-from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat.prompter import Prompter
@@ -13,7 +12,8 @@ from llamaprefix.chat.renderer import Rendered, Renderer, require_plain_format
 from llamaprefix.core.memory import Memory
 from llamaprefix.dropin.lifetime import Lifetime
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
-from llamaprefix.engine.settings import classify
+from llamaprefix.engine.kinds import classify
+from llamaprefix.engine.upstream import suppress_stdout_stderr
 
 
 class Vocabulary(StockLlama):

@@ -12,15 +12,17 @@ from llama_cpp import llama_cpp as api
 from numpy.typing import NDArray
 
 from llamaprefix.core.cells import MAX_SEQUENCES
-from llamaprefix.core.memory import Dense, Memory
+from llamaprefix.core.memory import Dense, Memory, WholeSequences
 from llamaprefix.core.span import Blob
 from llamaprefix.core.state import Pool
 from llamaprefix.engine import layout
 from llamaprefix.engine.batch import Batch, Run, pointer
-from llamaprefix.engine.settings import classify, hyperparameter
+from llamaprefix.engine.kinds import recognise
+from llamaprefix.engine.projector import Image
 from llamaprefix.errors import EngineError, StateError
 
 Logits = NDArray[np.float32]
+NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _GGML_BF16 = 30
@@ -37,7 +39,8 @@ def _view(address: int, rows: int, columns: int) -> Logits:
 class Engine:
     """The calls to llama.cpp's memory, decode and state functions, for one context.
 
-    It owns the batch and the last sequence id, which is scratch and is empty between calls. It is
+    It owns the batch and the last sequence id, which is scratch and is empty between calls. Its
+    positions are llama.cpp's, which images set apart from indices into tokens. It is
     not thread-safe: once the model is loaded, only the manager's operations call it.
     """
 
@@ -52,27 +55,29 @@ class Engine:
         self.n_batch: int = (api.llama_n_ubatch if has_window else api.llama_n_batch)(ctx)
         self.most_together: int = api.llama_n_ubatch(ctx)
         self.n_vocab: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
-        self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
+        self._n_sequences = self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
         self._empty = self._read(self._scratch, _WHOLE)
         self._empty_partial = self._read(self._scratch, _PARTIAL)
-        self._has_attention = len(self._empty) > len(self._empty_partial)
-        self._has_partial = len(self._empty_partial) > layout.HEADER_BYTES
+        # None if it is of a kind that this class can't serve.
+        self.kind = recognise(self._model, self._empty.tobytes(), self._empty_partial.tobytes())
+        self._has_partial = not isinstance(self.kind, Dense)
+        self._has_attention = not self._has_partial or len(self._empty) > len(self._empty_partial)
 
         self.decoded = 0  # tokens that have gone to llama_decode
         self._batch = Batch(self.n_batch)
         self._keeps_snapshots = api.llama_n_rs_seq(ctx) > 0
 
-    def pool(self, *, one_branch: bool) -> Pool | None:
-        """What the planner may use, or None if this memory is of a kind that we don't know."""
-        if (memory := self._recognise()) is None:
-            return None
-        flash = self._params.flash_attn_type == api.LLAMA_FLASH_ATTN_TYPE_ENABLED
+    def pool(self, *, one_branch: bool, idle_cells_are_free: bool) -> Pool:
+        """What the planner may use."""
+        memory = self.kind
+        assert memory is not None
         return Pool(
             memory,
             cells=api.llama_n_ctx(self._ctx),
-            branches=1 if one_branch else self._scratch,
-            idle_cells_cost=memory.has_cells and not flash,
+            branches=1 if one_branch else self._n_sequences,
+            idle_cells_cost=memory.has_cells and not idle_cells_are_free,
             can_shift=isinstance(memory, Dense)
+            and not layout.has_indexer(self._empty.tobytes())
             and api.llama_memory_can_shift(self._memory)
             and self._params.type_k in _SHIFTABLE_KEYS,
             rollback=self.n_batch if memory.rewinds else api.llama_n_rs_seq(self._ctx),
@@ -88,12 +93,18 @@ class Engine:
         assert len(runs) <= self.most_together and 0 < len(runs) * count <= self.n_batch
         ends = {}
         for index, run in enumerate(sorted(runs)):  # recurrent models batch only ids in a row
-            assert run.rows <= len(run.tokens) == count and 0 <= run.seq < self._scratch
+            assert run.rows <= len(run.tokens) == count and 0 <= run.seq < self._n_sequences
             batch, ends[run.seq] = self._batch.put(index * count, *run), (index + 1) * count
         self.decoded += batch.n_tokens
         if code := api.llama_decode(self._ctx, batch):
             raise EngineError(f"llama_decode returned {code}")
+        api.llama_synchronize(self._ctx)  # on a GPU the work has only been launched
         return [self._logits(ends[run.seq] - run.rows, run.rows) for run in runs]
+
+    def decode_image(self, seq: int, position: int, image: Image) -> None:
+        self.decoded += image.n_cells
+        image.decode(self._ctx, seq, position, self.n_batch)
+        api.llama_synchronize(self._ctx)
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""
@@ -170,7 +181,9 @@ class Engine:
         if self._has_partial:
             self._write(scratch, self._empty_partial, _PARTIAL)  # lets go of a recurrent state
         whole = self._size(scratch, _WHOLE)
-        window = self._size(scratch, _PARTIAL) - len(self._empty_partial)
+        window = (
+            self._size(scratch, _PARTIAL) - len(self._empty_partial) if self._has_partial else 0
+        )
         blob = self._read(scratch, _WHOLE, whole) if room(whole - window) else None
         self.reset_scratch()
         if blob is not None and window:
@@ -199,8 +212,8 @@ class Engine:
 
     def sizes(self, seq: int) -> tuple[int, int]:
         """The bytes of the attention state of `seq`, and of a checkpoint of it."""
-        partial = self._size(seq, _PARTIAL)
-        return self._size(seq, _WHOLE) - partial, partial if self._has_partial else 0
+        partial = self._size(seq, _PARTIAL) if self._has_partial else 0
+        return self._size(seq, _WHOLE) - partial, partial
 
     def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
         """The engine's own cell table, if it has full attention. This copies all its state."""
@@ -220,20 +233,6 @@ class Engine:
         width = api.llama_model_n_embd(model) * api.llama_model_n_layer(model)
         as_one_token: int = api.llama_model_n_params(model) // (2 * width)
         return max(_LEAST_CROWD, as_one_token // _CROWD_SHARE)
-
-    def _recognise(self) -> Memory | None:
-        model = self._model
-        if api.llama_model_has_encoder(model) or not self._is_causal():
-            return None
-        memory = classify(model)
-        is_known = layout.is_layout_of(memory, self._empty.tobytes(), self._empty_partial.tobytes())
-        return memory if is_known else None
-
-    def _is_causal(self) -> bool:
-        """Without causal attention a prefix's state depends on what follows it."""
-        if self._params.attention_type != api.LLAMA_ATTENTION_TYPE_UNSPECIFIED:
-            return self._params.attention_type == api.LLAMA_ATTENTION_TYPE_CAUSAL
-        return hyperparameter(self._model, "attention.causal") != "false"
 
     def _take_scratch(self, seq: int, stop: int) -> None:
         self.seq_cp(self._scratch, seq, 0, stop)
@@ -264,3 +263,32 @@ class Engine:
             count = api.llama_state_seq_set_data_ext(*call, flags)
         if count != len(blob):
             raise StateError("llama.cpp refused to restore saved state")
+
+
+class WholeSequenceEngine(Engine):
+    """For any other memory. It has one sequence, which it saves, loads and removes only whole.
+
+    It never calls `seq_cp`, so it needs no scratch sequence and runs on stock's settings.
+    """
+
+    def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
+        super().__init__(ctx, params)
+        self.kind: Memory | None = WholeSequences()
+        self._n_sequences, self._has_attention = 1, False
+
+    def reset_scratch(self) -> None:
+        pass
+
+    def truncate(self, seq: int, length: int) -> None:
+        """A checkpoint is loaded next, and brings all."""
+        self.remove(seq)
+
+    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+        size = self._size(seq, _WHOLE)
+        return self._read(seq, _WHOLE, size) if room(size) else None
+
+    def load_checkpoint(self, seq: int, blob: Blob) -> None:
+        self.load_sequence(seq, blob)
+
+    def sizes(self, seq: int) -> tuple[int, int]:
+        return 0, self._size(seq, _WHOLE)

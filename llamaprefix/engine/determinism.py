@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from llamaprefix.core.state import Pool
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine
 from llamaprefix.errors import ConfigError
@@ -46,8 +47,12 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, (value, _) in _REQUIRED.items()} | {"n_ubatch": n_ubatch}
 
 
-def limit_batches(engine: Engine) -> None:
-    """Decode a trial in two ways, and unless every bit agrees, go token by token from now on."""
+def limit_batches(engine: Engine, pool: Pool) -> None:
+    """Decode a trial in two ways, and unless every bit agrees, go token by token from now on.
+
+    So does an engine that attends over the whole pool: it sums a lone token's cells in an order
+    of their own, which a short trial doesn't show.
+    """
     count = min(_BATCH, engine.n_batch)
     trial = np.random.default_rng(0).integers(engine.n_vocab, size=count, dtype=np.int32)
 
@@ -59,5 +64,5 @@ def limit_batches(engine: Engine) -> None:
         engine.remove(0)
         return rows
 
-    if logits(()) != logits(_TRIAL_SPLITS):
+    if pool.idle_cells_cost or logits(()) != logits(_TRIAL_SPLITS):
         engine.n_batch = 1

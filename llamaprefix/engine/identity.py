@@ -37,6 +37,7 @@ def describe(
     lora_scale: float | None,
     *,
     deterministic: bool,
+    whole_sequences: bool,
 ) -> bytes:
     original = original_context(api.llama_get_model(ctx))
     facts = {name: getattr(params, name) for name in _SETTINGS} | {
@@ -48,4 +49,5 @@ def describe(
         # Bits are the same only on the same kernels.
         "deterministic": deterministic and api.llama_print_system_info().decode(),
     }
+    facts |= {"whole_sequences": True} if whole_sequences else {}
     return json.dumps(facts, sort_keys=True).encode()

@@ -1,6 +1,6 @@
 """What we assume about the bytes of llama.cpp's saved state.
 
-A sequence's state is a header, then its attention section, then its *partial* section: the
+A sequence's state is a header, then one or two attention sections, then its *partial* section: the
 window or the recurrent state, which is all that `PARTIAL_ONLY` saves. A block is such a state
 with the partial section emptied. A checkpoint is a `PARTIAL_ONLY` state.
 """
@@ -23,15 +23,20 @@ _CELL_EXTRA_BYTES = 12  # the 2-D position and token that M-RoPE models keep for
 
 def is_layout_of(memory: Memory, empty: bytes, empty_partial: bytes) -> bool:
     """Whether an empty sequence saves as we expect of that kind of memory."""
-    partial = empty_partial[HEADER_BYTES:]
-    attention = empty[HEADER_BYTES : len(empty) - len(partial)]
-    if not empty.endswith(partial):
+    whole, partial = empty[HEADER_BYTES:], empty_partial[HEADER_BYTES:]
+    if not memory.needs_checkpoints:  # before 0.3.38, a plain cache ignores PARTIAL_ONLY
+        return whole in (_NO_CELLS, 2 * _NO_CELLS) and partial in (b"", whole)
+    attention = whole.removesuffix(partial)
+    if not (partial and whole.endswith(partial)):
         return False
     if not memory.rewinds:
-        return bool(partial) and attention == (_NO_CELLS if memory.has_cells else b"")
-    if memory.needs_checkpoints:
-        return attention in (b"", _NO_CELLS) and partial == _NO_CELLS
-    return attention == _NO_CELLS and not partial
+        return attention == (_NO_CELLS if memory.has_cells else b"")
+    return attention in (b"", _NO_CELLS, 2 * _NO_CELLS) and partial == _NO_CELLS
+
+
+def has_indexer(empty: bytes) -> bool:
+    """Of a dense model: whether a second section of keys picks the cells to attend to."""
+    return len(empty) > HEADER_BYTES + len(_NO_CELLS)
 
 
 def attention_cells(state: Blob) -> list[tuple[int, frozenset[int]]]:

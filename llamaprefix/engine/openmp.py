@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import os
 
-from llama_cpp import llama_cpp as api
+from llamaprefix.engine.upstream import library
 
-_pause = getattr(api._lib, "omp_pause_resource_all", None)  # None in a build without OpenMP
+_pause = getattr(library, "omp_pause_resource_all", None)  # None in a build without OpenMP
 _SOFT = 1
 
 

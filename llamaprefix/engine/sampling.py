@@ -10,11 +10,11 @@ from typing import Any, cast
 
 import numpy as np
 from llama_cpp import llama_cpp as api
-from llama_cpp._internals import LlamaSampler
 from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.upstream import LlamaSampler
 from llamaprefix.errors import SamplingError
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
 from typing import Any
 
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.config import CacheConfig
-from llamaprefix.core.memory import Dense, Hybrid, Memory, Recurrent, SlidingWindow
+from llamaprefix.engine.kinds import classify, hyperparameter
 from llamaprefix.errors import ConfigError
 
 # One id is the scratch sequence. An id costs a dense model a row of logits, but the others a
@@ -31,17 +30,6 @@ def check_sizes(arguments: Mapping[str, Any]) -> None:
         size = arguments.get(name, least)
         if not (hasattr(size, "__index__") and least <= size < 2**31):
             raise ConfigError(f"{name} must be a whole number of at least {least}, not {size!r}")
-
-
-def classify(model: api.llama_model_p, *, has_weights: bool = True) -> Memory:
-    """The model's kind of memory. Without the weights, llama.cpp doesn't read the window's size."""
-    stated = hyperparameter(model, "attention.sliding_window")
-    window = api.llama_model_n_swa(model) if has_weights else int(stated) if stated.isdigit() else 0
-    if api.llama_model_is_recurrent(model):
-        return Recurrent()
-    if api.llama_model_is_hybrid(model):
-        return Hybrid(window)
-    return SlidingWindow(window) if window else Dense()
 
 
 def share_one_pool(
@@ -73,6 +61,15 @@ def share_one_pool(
         params.n_rs_seq = _SNAPSHOTS  # llama.cpp ignores it where it can't roll back
 
 
+def as_stock(params: api.llama_context_params, n_ctx: int) -> None:
+    """Undo `share_one_pool`."""
+    stock = api.llama_context_default_params()
+    params.n_ctx, params.n_outputs_max, params.n_rs_seq = n_ctx, stock.n_outputs_max, stock.n_rs_seq
+    params.kv_unified = params.embeddings or stock.kv_unified
+    most = min(params.n_batch, api.llama_max_parallel_sequences())
+    params.n_seq_max = most if params.embeddings else stock.n_seq_max
+
+
 def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:
     """LongRoPE models switch their factors by the size of the pool, not of the request."""
     original = original_context(model)
@@ -88,14 +85,3 @@ def original_context(model: api.llama_model_p) -> int:
     if hyperparameter(model, "rope.scaling.type") == "yarn":
         return 0
     return int(hyperparameter(model, "rope.scaling.original_context_length") or 0)
-
-
-def hyperparameter(model: api.llama_model_p, name: str) -> str:
-    """The metadata value `<architecture>.<name>`, or "" if there is none."""
-
-    def read(key: str) -> str:
-        value = ctypes.create_string_buffer(128)
-        api.llama_model_meta_val_str(model, key.encode(), value, len(value))
-        return value.value.decode()
-
-    return read(f"{read('general.architecture')}.{name}")

@@ -29,8 +29,8 @@ def prefill_batches(prefills: list[Request], n_batch: int, chunk: int | None) ->
     if chunk is None:
         yield from (_alone(request, n_batch) for request in prefills)
         return
-    short = [request for request in prefills if request.remaining <= TILE][:_MOST_SHORT]
-    long = [request for request in prefills if request.remaining > TILE]
+    short = [request for request in prefills if _is_short(request)][:_MOST_SHORT]
+    long = [request for request in prefills if not _is_short(request)]
     yield from _short_prefills(short, n_batch)
     if long:
         yield _alone(long[0], min(n_batch, chunk))
@@ -48,7 +48,15 @@ def _short_prefills(requests: list[Request], n_batch: int) -> Iterator[Batch]:
             yield _alone(request, n_batch)
 
 
+def _is_short(request: Request) -> bool:
+    has_image = any(at >= request.n_computed for at in request.image_ranges)
+    return request.remaining <= TILE and not has_image
+
+
 def _alone(request: Request, most: int) -> Batch:
+    """An image is decoded whole."""
+    if (stop := request.image_ranges.get(request.n_computed)) is not None:
+        return Batch([request], stop - request.n_computed)
     return Batch([request], min(most, _until_checkpoint(request)))
 
 
@@ -63,5 +71,7 @@ def _length_to_share(lengths: list[int], n_batch: int) -> int:
 
 
 def _until_checkpoint(request: Request) -> int:
-    ahead = (at for at in request.handle.checkpoints if at > request.n_computed)
+    """Or until an image."""
+    stops = (*request.handle.checkpoints, *request.image_ranges)
+    ahead = (at for at in stops if at > request.n_computed)
     return min([len(request.tokens), *ahead]) - request.n_computed

@@ -1,4 +1,4 @@
-"""Exclusive access to the engine, for images, embeddings and loaded state."""
+"""Exclusive access to the engine, for unknown handlers, embeddings and loaded state."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.projector import Images
 from llamaprefix.errors import StateError
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.request import Cancelled, Request
-from llamaprefix.scheduler.upkeep import with_branch
+from llamaprefix.scheduler.upkeep import warm_up, with_branch
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,14 @@ class ExclusiveAccess:
         self._loop = loop
         self._manager = loop.manager
 
-    def isolate(self, handle: Handle, tokens: Tokens) -> None:
+    def isolate(self, handle: Handle, tokens: Tokens, images: Images | None = None) -> None:
         """Make the engine look as stock's would after evaluating `tokens`."""
         if len(tokens):
-            with_branch(self._loop, handle, tokens, Executor.isolate)
+            with_branch(self._loop, warm_up(handle, tokens, images), Executor.isolate)
         else:
             self._manager.change(self._empty)
 
-    def begin(self, handle: Handle, tokens: Tokens) -> ExternalState:
+    def begin(self, handle: Handle, tokens: Tokens, images: Images) -> ExternalState:
         """New external state, which starts as the state of `tokens`."""
         external = ExternalState()
 
@@ -56,7 +57,7 @@ class ExclusiveAccess:
                 executor.state.close(branch)
 
         with self._manager.lock.mutex:
-            self.isolate(handle, tokens)
+            self.isolate(handle, tokens, images)
             self._manager.change(hand_over)
         self._loop.release(handle)
         return external

@@ -1,4 +1,4 @@
-"""A request's dealings with the disk. They happen in its caller's thread, outside any step."""
+"""A request's dealings with the disk and the projector. They happen in its caller's thread."""
 
 from __future__ import annotations
 
@@ -22,7 +22,13 @@ def look_up(manager: KVCacheManager, request: Request) -> None:
 
 
 def read(manager: KVCacheManager, request: Request) -> None:
-    """Read the pieces that the scheduler wants. If it names none, it wants a full lookup."""
+    """Bring the images or pieces that the scheduler wants. If none, it wants a full lookup."""
+    if request.unencoded:
+        unencoded, request.unencoded = request.unencoded, ()
+        for image in unencoded:
+            if not request.is_cancelled:
+                image.encode()
+        return
     assert manager.writer is not None
     if not request.wanted:
         _ask_the_index(manager, request, after=0)

@@ -12,11 +12,14 @@ import numpy as np
 
 from llamaprefix.cache.executor import Blobs
 from llamaprefix.cache.reporting import Findings, Prompt
+from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.stored import Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.projector import Image, Images
+from llamaprefix.errors import MissingImage
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
 from llamaprefix.scheduler.reply import Reply
@@ -32,7 +35,7 @@ class NotWorthIt(Exception):
 
 class Status(Enum):
     WAITING = auto()
-    WAITING_FOR_DISK = auto()  # its caller is reading the state that it will resume from
+    WAITING_FOR_DISK = auto()  # its caller is reading its saved state, or encoding its images
     RUNNING = auto()
     PAUSED = auto()  # its caller has something to do first, and its place is kept for a moment
     PREEMPTED = auto()  # it gave up its place, and waits again
@@ -64,6 +67,7 @@ class Request:
     handle: Handle
     tokens: Tokens  # all of them, from position 0
     limit: int  # the most that may be reused; logits can come only from what is decoded
+    images: Images = field(default_factory=dict)  # that `tokens` has
     n_computed: int = 0
     prompt: Prompt | None = None  # set if it starts a request of the user's, which gets a report
     wants_logits: bool = True
@@ -88,10 +92,11 @@ class Request:
     read_seconds: float = 0.0
     prefill_seconds: float = 0.0
 
-    # What the caller brings from the disk.
+    # What the caller brings from the disk, and from the projector.
     stored: Stored | None = None
     wanted: Sequence[Piece] = ()
     blobs: Blobs = field(default_factory=dict)
+    unencoded: Sequence[Image] = ()
 
     # The scheduler's own.
     status: Status = Status.WAITING
@@ -107,11 +112,13 @@ class Request:
     is_punctual: bool = True  # its caller came straight back from the last pause
 
     n_prompt: int = field(init=False)
+    image_ranges: dict[int, int] = field(init=False)
     _buffer: Tokens = field(init=False)
 
     def __post_init__(self) -> None:
         """The tokens are copied: a caller that is interrupted may go on to change its own."""
         self.n_prompt = len(self.tokens)
+        self.image_ranges = images.ranges(self.tokens)
         room = self.reply.max_tokens if self.reply else 0
         self._buffer = np.empty(self.n_prompt + room, np.int32)
         self._buffer[: self.n_prompt] = self.tokens
@@ -131,6 +138,13 @@ class Request:
     @property
     def is_cancelled(self) -> bool:
         return self.is_aborted or (self.cancel is not None and self.cancel.is_set())
+
+    def image_at(self, start: int) -> Image | None:
+        if start not in self.image_ranges:
+            return None
+        if (image := self.images.get(images.key_at(self.tokens, start))) is None:
+            raise MissingImage("an image of this prompt is no longer cached; send the chat again")
+        return image
 
     def append(self, token: int) -> None:
         length = len(self.tokens)

@@ -10,7 +10,7 @@ import numpy as np
 
 from llamaprefix.cache.executor import Decoding
 from llamaprefix.cache.manager import KVCacheManager
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.context import NO_ROWS, Logits
 from llamaprefix.scheduler.batching import TILE, Batch, prefill_batches
 from llamaprefix.scheduler.drafts import Drafter
 from llamaprefix.scheduler.request import Output, Request, Status
@@ -19,7 +19,6 @@ from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
 LOOKAHEAD_SECONDS = 0.03  # the same for a lookahead, and a request that arrives meanwhile
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
-_NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
 
 class Runner:
@@ -44,7 +43,7 @@ class Runner:
     def run(self, requests: list[Request]) -> None:
         for request in requests:
             if not request.remaining:  # a warm-up that was cached whole
-                self._advance(request, _NO_ROWS)
+                self._advance(request, NO_ROWS)
         streams = [request for request in requests if request.remaining == 1]
         prefills = [request for request in requests if request.remaining > 1]
         self.decoding = streams
@@ -102,7 +101,7 @@ class Runner:
             self.fail(request, error)
 
     def _take_logits(self, request: Request, part: Decoding, rows: Logits) -> None:
-        if request.on_rows is not None:
+        if request.on_rows is not None and part.image is None:
             request.on_rows(part.start, rows)
         if request.sample is not None and not request.remaining:
             request.append(request.sample(request.tokens, rows[0 if part.is_draft else -1]))
@@ -135,7 +134,7 @@ class Runner:
                 self._lookahead_tokens = max(1, int(batch.length * growth))
         elif first.rows == batch.length and (first.is_draft or batch.length == 1):
             self.drafter.note_decode(batch, kept, seconds)
-        elif batch.length >= TILE and len(batch.requests) == 1:
+        elif batch.length >= TILE and len(batch.requests) == 1 and first.image is None:
             self._tiles = max(1, int(CHUNK_SECONDS / seconds * batch.length / TILE))
 
     def _advance(self, request: Request, rows: Logits) -> None:
@@ -202,4 +201,5 @@ def _part(request: Request, length: int) -> Decoding:
         return Decoding(branch, request.handle, start, tokens, length, is_draft=True)
     is_last = request.remaining == length
     rows = length if request.on_rows else int(is_last and request.wants_logits)
-    return Decoding(branch, request.handle, start, request.tokens[start : start + length], rows)
+    tokens, image = request.tokens[start : start + length], request.image_at(start)
+    return Decoding(branch, request.handle, start, tokens, 0 if image else rows, image=image)

@@ -227,7 +227,7 @@ class Scheduler:
             return _Placed.NO_ROOM
         if handle.is_lookahead and (_is_cached(plan) or not manager.is_harmless(handle, plan)):
             raise NotWorthIt
-        if not self._has_read(request, plan):
+        if not (self._has_encoded(request, plan) and self._has_read(request, plan)):
             return _Placed.AFTER_DISK
         if not request.was_admitted:
             request.plan_seconds = time.perf_counter() - started
@@ -241,6 +241,16 @@ class Scheduler:
         prompt = None if request.findings else request.prompt
         may_shift = prompt is not None and prompt.may_shift
         return self._manager.plan(request.handle, demand, may_shift=may_shift)
+
+    def _has_encoded(self, request: Request, plan: Plan) -> bool:
+        """Whether the images that `plan` doesn't reuse are encoded. If not, its caller must."""
+        missed = (request.image_at(at) for at in request.image_ranges if at >= plan.reused)
+        unencoded = [image for image in missed if image and image.embedding is None]
+        if plan.lacks_lookup or not unencoded:
+            return True
+        request.unencoded, request.status = unencoded, Status.WAITING_FOR_DISK
+        request.outputs.put(Output(request.status, request.n_computed, request.tokens))
+        return False
 
     def _has_read(self, request: Request, plan: Plan) -> bool:
         """Whether the request has all that `plan` takes from disk. If not, its caller reads that.

@@ -16,11 +16,13 @@ from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Findings, Prompt
 from llamaprefix.core.branch import Branch, Handle
+from llamaprefix.core.images import whole
 from llamaprefix.core.plan import Demand
 from llamaprefix.core.span import Span
 from llamaprefix.core.stored import NOTHING_STORED, Stored
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.errors import PinError
+from llamaprefix.engine.projector import Images
+from llamaprefix.errors import MissingImage, PinError
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.request import Request
 
@@ -46,9 +48,11 @@ def preview(
     return manager.call(look)
 
 
-def warm_up(handle: Handle, tokens: Tokens) -> Request:
+def warm_up(handle: Handle, tokens: Tokens, images: Images | None = None) -> Request:
     """A request that may reuse every token, since it needs no logits."""
-    return Request(handle=handle, tokens=tokens, limit=len(tokens), wants_logits=False)
+    return Request(
+        handle=handle, tokens=tokens, images=images or {}, limit=len(tokens), wants_logits=False
+    )
 
 
 def warm(
@@ -64,19 +68,17 @@ def warm(
         assert handle.tip is not None
         handle.tip.warmed = True
         if pinned is not None:
-            with_branch(loop, handle, request.tokens, pinned.keep)
+            with_branch(loop, warm_up(handle, request.tokens, request.images), pinned.keep)
     finally:
         loop.release(handle)
 
 
-def with_branch(
-    loop: EngineLoop, handle: Handle, tokens: Tokens, work: Callable[[Executor, Branch], T]
-) -> T:
-    """Do `work` on a branch that holds exactly `tokens`."""
+def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Branch], T]) -> T:
+    """Do `work` on a branch that holds exactly the tokens of a `warm_up`."""
     with loop.manager.lock.mutex:
         loop.manager.change(lambda _: None)  # so that the second entry finds no tampering
-        loop.evaluate(warm_up(handle, tokens))
-        branch = handle.resident()
+        loop.evaluate(request)
+        branch = request.handle.resident()
         assert branch is not None
         return loop.manager.change(lambda executor: work(executor, branch))
 
@@ -84,13 +86,11 @@ def with_branch(
 def mend_pins(loop: EngineLoop) -> None:
     """Decode again the pinned prefixes that a fault, or external state, has pushed out."""
     manager = loop.manager
-    if not manager.pins.lost(
-        manager.executor
-    ):  # a look without the lock, which is enough to say no
+    if not manager.pins.lost(manager.executor):  # without the lock, which is enough to say no
         return
     for pinned in manager.change(manager.pins.lost):
         try:
-            warm(loop, warm_up(Handle(pinned.namespace), pinned.tokens), pinned)
+            warm(loop, warm_up(Handle(pinned.namespace), pinned.tokens, pinned.images), pinned)
         except PinError as error:
             log.warning("a pin that was lost is released: %s", error)
             manager.change(partial(manager.pins.drop, prefixes=[pinned]))
@@ -130,7 +130,7 @@ def _write(loop: EngineLoop, writer: DiskWriter, tip: Span) -> bool:
         stored = writer.look_up(tip.namespace, tokens)
         try:
             is_done = _copy(loop, writer, tip, stored)
-        except PinError:
+        except (PinError, MissingImage):
             return False
         if not writer.write():
             return False
@@ -147,9 +147,11 @@ def _copy(loop: EngineLoop, writer: DiskWriter, tip: Span, stored: Stored) -> bo
         if held.seqs:
             return manager.change(lambda executor: writer.copy(executor, held, stored))
         stack.callback(loop.release, handle)
-        return with_branch(
-            loop, handle, held.path_tokens(), lambda ex, b: writer.copy(ex, b.tip, stored)
-        )
+        tokens = held.path_tokens()
+        if not (length := whole(tokens, len(tokens))):  # eviction may have left half an image
+            return True
+        request = warm_up(handle, tokens[:length])
+        return with_branch(loop, request, lambda ex, branch: writer.copy(ex, branch.tip, stored))
 
 
 def _tokens_to(tip: Span) -> Tokens | None:

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.messages import for_template
@@ -53,10 +61,22 @@ class Hinted(Body):
         return self.cache_control or self.prompt_cache_breakpoint
 
 
+class ImageUrl(Body):
+    url: str
+
+
 class Part(Hinted):
-    type: Literal["text", "refusal"]
+    image_url: ImageUrl | str | None = None
+    type: Literal["text", "refusal", "image_url"]
     text: str = ""
     refusal: str = ""
+
+    @field_validator("type")
+    @classmethod
+    def _has_its_image(cls, kind: str, earlier: ValidationInfo) -> str:
+        if kind == "image_url" and earlier.data.get("image_url") is None:
+            raise ValueError("a part of this type needs an image_url")
+        return kind
 
 
 class Called(Body):

@@ -14,7 +14,7 @@ from llamaprefix.dropin.completion import usage_of
 from llamaprefix.dropin.generation import Generation, tokenizer_of
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.dropin.logprobs import LogprobWriter
-from llamaprefix.errors import EmptyPromptError
+from llamaprefix.errors import ArgumentError, EmptyPromptError
 from llamaprefix.report import Report
 from llamaprefix.serve.refusal import refusing
 from llamaprefix.serve.request import Accepted, Request, Said, Update
@@ -43,11 +43,13 @@ class Choice:
     def updates(self) -> Iterator[Update]:
         request = self._request
         with refusing(request.prompt_field):
+            if self._llm.prefix_cache is None:  # stock would reuse another client's prompt
+                self._llm.reset()  # type: ignore[no-untyped-call]
             batches = self._chat() if request.messages else self._completion()
             yield Accepted()
-            if not request.streams:
+            if not request.streams and self._llm.prefix_cache is not None:
                 batches = iter([[event for batch in batches for event in batch]])
-            for batch in batches:
+            for batch in batches:  # stock's code can be stopped only between two of these
                 yield Said(self._index, batch)
 
     def _chat(self) -> Batches:
@@ -64,6 +66,11 @@ class Choice:
         tokens, _ = llm._renderer().request(prompt, None)
         if not len(tokens):
             raise EmptyPromptError("the prompt is empty")
+        only_reads = request.sampling.get("max_tokens") == 0
+        if llm.prefix_cache is None and (
+            only_reads or (request.echo and request.n_top is not None)
+        ):
+            raise ArgumentError("echo", "this model runs uncached, and can't score a prompt")
         writer = None
         if request.n_top is not None:
             writer = LogprobWriter(tokenizer_of(llm), request.n_top, markers=None)

@@ -12,12 +12,11 @@ from llamaprefix.chat.events import Json
 from llamaprefix.config import parse_size
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.errors import ConfigError
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Report, Stats
 from llamaprefix.serve.choices import merged
 from llamaprefix.serve.pins import PinBoard
-from llamaprefix.serve.refusal import refusing
+from llamaprefix.serve.refusal import Refusal, refusing
 from llamaprefix.serve.replies import Choice
 from llamaprefix.serve.request import Progress, Request, Update
 from llamaprefix.serve.settings import Defaults
@@ -66,13 +65,14 @@ class LocalService:
     """Runs each request on a worker thread, with a view of the model for that request alone."""
 
     def __init__(self, llm: Llama, tenants: int, defaults: Defaults | None = None) -> None:
-        if llm.prefix_cache is None:
-            raise ConfigError("this model's kind of memory is not cached, so it can't be served")
         self._defaults = defaults = defaults or Defaults()
         self._llm = AsyncLlama(llm)
         self.model = defaults.alias or Path(llm.model_path).stem
         self.lack_of_tools = defaults.handler().dialect(llm, with_tools=True).lack_of_tools
-        self.pins = PinBoard[Tenant](parse_size("ram", llm.prefix_cache.config.ram), tenants)
+        defaults.handler().projector(llm)  # so that a bad file fails now
+        self._is_cached = llm.prefix_cache is not None
+        ram = parse_size("ram", llm.prefix_cache.config.ram) if self._is_cached else 0
+        self.pins = PinBoard[Tenant](ram, tenants)
 
     def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         request = dataclasses.replace(request, sampling=self._defaults.sampling | request.sampling)
@@ -84,7 +84,7 @@ class LocalService:
             return self._llm._iterate(
                 lambda llm: Choice(llm, handler, request, index, lock).updates(),
                 Progress,
-                namespace=tenant.namespace(request.salt),
+                namespace=self._namespace(tenant, request),
                 breakpoints=request.breakpoints,
                 retains=request.retains,
             )
@@ -100,6 +100,9 @@ class LocalService:
         return await self._llm.run(work)
 
     async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
+        if not self._is_cached:
+            raise Refusal(409, "this model runs uncached; the server's log says why")
+
         def work(llm: Llama) -> Json:
             cache = self._view(llm, tenant, request).prefix_cache
             prompt, tools = request.prompt_of(0), request.tools
@@ -120,13 +123,21 @@ class LocalService:
         return await self._llm.run(work)
 
     async def stats(self) -> dict[str, Stats]:
+        if not self._is_cached:
+            return {}
         return {"0": await self._llm.run(lambda llm: llm.prefix_cache.stats())}
 
     async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
+        if not self._is_cached:
+            return {"0": Picture("This model runs uncached.", ())}
         return {"0": await self._llm.run(lambda m: m.prefix_cache._picture(tenant.salt, text=text))}
 
+    def _namespace(self, tenant: Tenant, request: Request) -> str:
+        """An uncached model has none, and starts every request from nothing."""
+        return tenant.namespace(request.salt) if self._is_cached else ""
+
     def _view(self, llm: Llama, tenant: Tenant, request: Request) -> Llama:
-        view = llm.with_cache(namespace=tenant.namespace(request.salt))
+        view = llm.with_cache(namespace=self._namespace(tenant, request))
         view.chat_handler = self._defaults.handler(request.options)
         return view
 

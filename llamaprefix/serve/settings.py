@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from joblib import cpu_count
+
+from llamaprefix.chat import media
 from llamaprefix.chat.formats import JinjaFormat
 from llamaprefix.chat.options import ChatOptions, check_template_kwargs, with_thinking
 from llamaprefix.chat.renderer import require_plain_format
@@ -23,6 +25,7 @@ class Defaults:
 
     alias: str | None = None  # the model's name
     chat_template: str | None = None
+    mmproj: str | None = None  # the projector's file
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
 
@@ -34,7 +37,9 @@ class Defaults:
     def handler(self, options: ChatOptions | None = None) -> EventHandler:
         options = options or ChatOptions()
         kwargs = with_thinking(self.template_kwargs) | with_thinking(options.template_kwargs)
-        return EventHandler(replace(options, template_kwargs=kwargs), self.chat_template)
+        return EventHandler(
+            replace(options, template_kwargs=kwargs), self.chat_template, self.mmproj
+        )
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,12 @@ class Settings:
 
     @property
     def max_body(self) -> int:
-        return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx)
+        images = media.MOST_BYTES if self.defaults.mmproj else 0
+        return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx) + images
 
     def load(self) -> Llama:
         """docs/server.md gives the reason for each default."""
-        cores = max(1, (os.cpu_count() or 1) // self.neighbours)
+        cores = max(1, cpu_count() // self.neighbours)
         threads = self.llama.get("n_threads")
         defaults: dict[str, Any] = {
             "n_ctx": N_CTX,
@@ -68,6 +74,7 @@ class Settings:
             "n_threads_batch": threads or cores,
             "n_gpu_layers": 0 if self.cache.get("deterministic") else -1,
             "flash_attn": True,
+            "swa_full": bool(self.cache.get("deterministic")),
             "verbose": False,
         }
         given = {name: value for name, value in self.llama.items() if value is not None}

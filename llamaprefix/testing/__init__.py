@@ -4,6 +4,7 @@ from llamaprefix.testing.assertions import assert_decodes_at_most, assert_equals
 from llamaprefix.testing.scripted import scripted_model
 from llamaprefix.testing.smol import smollm2
 from llamaprefix.testing.tiny import KINDS, tiny_lora, tiny_model
+from llamaprefix.testing.vision import tiny_vision_model
 
 __all__ = [
     "KINDS",
@@ -13,4 +14,5 @@ __all__ = [
     "smollm2",
     "tiny_lora",
     "tiny_model",
+    "tiny_vision_model",
 ]

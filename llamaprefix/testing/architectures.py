@@ -45,6 +45,12 @@ def _qwen3(out: gguf.GGUFWriter, rng: Rng) -> list[Tensors]:
     return _blocks(rng, layers.attention(rng, normed=True), layers.attention(rng, normed=True))
 
 
+def _qwen2vl(out: gguf.GGUFWriter, rng: Rng) -> list[Tensors]:
+    _declare_attention(out, heads=1, kv_heads=1)  # its heads must add up to the width
+    out.add_rope_dimension_sections([8, 12, 12, 0])
+    return _blocks(rng, *(layers.attention(rng, heads=1, kv_heads=1) for _ in range(2)))
+
+
 def _gemma3(out: gguf.GGUFWriter, rng: Rng) -> list[Tensors]:
     out.add_sliding_window(WINDOW)
     out.add_sliding_window_pattern(2)  # layer 0 slides, layer 1 sees everything
@@ -85,6 +91,7 @@ def _qwen35(out: gguf.GGUFWriter, rng: Rng) -> list[Tensors]:
 ARCHITECTURES: dict[str, Callable[[gguf.GGUFWriter, Rng], list[Tensors]]] = {
     "llama": _llama,
     "qwen3": _qwen3,
+    "qwen2vl": _qwen2vl,
     "gemma3": _gemma3,
     "mamba": _mamba,
     "granitehybrid": _granite_hybrid,

@@ -22,6 +22,7 @@ from llamaprefix.chat.events import (
     tool_call,
     without_broken_calls,
 )
+from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions, ToolChoice
 from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.bodies import (
@@ -47,28 +48,38 @@ _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"
 Marked = list[tuple[Breakpoint, Any]]
 
 
-class TextBlock(Hinted):
-    type: Literal["text"]
-    text: str
+class Source(Body):
+    type: Literal["base64"]  # nothing is fetched
+    data: str
 
 
-class Block(Hinted):
-    type: Literal["text", "thinking", "redacted_thinking", "tool_use", "tool_result"]
+class ContentBlock(Hinted):
+    type: Literal["text", "image"]
     text: str = ""
+    source: Source | None = None
+
+    def part(self) -> Json:
+        if self.source is None:
+            return {"type": "text", "text": self.text}
+        return {"type": "image_url", "image_url": f"data:;base64,{self.source.data}"}
+
+
+class Block(ContentBlock):
+    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]  # type: ignore[assignment]
     thinking: str = ""
     id: str = ""
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Annotated[list[TextBlock] | None, AsParts] = None
+    content: Annotated[list[ContentBlock] | None, AsParts] = None
 
 
 class Message(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], AsParts]
 
-    def of_type(self, kind: str) -> list[Block]:
-        return [block for block in self.content if block.type == kind]
+    def of_type(self, *kinds: str) -> list[Block]:
+        return [block for block in self.content if block.type in kinds]
 
 
 class Tool(Hinted):
@@ -101,7 +112,7 @@ class OutputConfig(Body):
 
 class Messages(Generating):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
-    system: Annotated[list[TextBlock] | None, AsParts] = None
+    system: Annotated[list[ContentBlock] | None, AsParts] = None
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: Choice | None = None
     thinking: Thinking | None = None
@@ -141,12 +152,12 @@ class Messages(Generating):
         messages: list[Json] = []
         marked: Marked = [(Breakpoint(0, ""), tool.hint) for tool in self.tools or () if tool.hint]
 
-        def add(role: str, blocks: Sequence[Any], **fields: Any) -> None:
+        def add(role: str, blocks: Sequence[ContentBlock], **fields: Any) -> None:
             marked.extend(marks(len(messages), blocks))
-            text = ("" if role == "assistant" else "\n").join(block.text for block in blocks)
-            messages.append(
-                {"role": role, "content": text} | {k: v for k, v in fields.items() if v}
-            )
+            is_reply = role == "assistant"  # which was one text, before calls cut it into blocks
+            content = "".join(b.text for b in blocks) if is_reply else [b.part() for b in blocks]
+            given = {name: value for name, value in fields.items() if value}
+            messages.append(for_template({"role": role, "content": content} | given))
 
         if self.system:
             add("system", self.system)
@@ -156,7 +167,7 @@ class Messages(Generating):
                 if result.hint:
                     place = Breakpoint(len(messages) - 1, messages[-1]["content"])
                     marked.append((place, result.hint))
-            if (texts := message.of_type("text")) or not results:
+            if (texts := message.of_type("text", "image")) or not results:
                 thought = "".join(block.thinking for block in message.of_type("thinking"))
                 calls = [tool_call(b.id, b.name, b.input) for b in message.of_type("tool_use")]
                 add(message.role, texts, reasoning_content=thought, tool_calls=calls)

@@ -22,6 +22,7 @@ from llamaprefix.chat.events import (
     tool_call,
     without_broken_calls,
 )
+from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions, ToolChoice
 from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.bodies import (
@@ -48,9 +49,23 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "top_
 
 
 class Part(Hinted):
-    type: Literal["text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text"]
+    type: Literal[
+        "text",
+        "input_text",
+        "output_text",
+        "refusal",
+        "reasoning_text",
+        "summary_text",
+        "input_image",
+    ]
     text: str = ""
     refusal: str = ""
+    image_url: str | None = None
+
+    def plain(self) -> Json:
+        if self.type == "input_image":
+            return {"type": "image_url", "image_url": self.image_url or ""}
+        return {"type": "text", "text": self.text or self.refusal}
 
 
 class Item(Body):
@@ -70,6 +85,9 @@ class Item(Body):
     @property
     def text(self) -> str:
         return "\n".join(part.text or part.refusal for part in self.parts)
+
+    def message(self, role: str, **fields: Any) -> Json:
+        return for_template({"role": role, "content": [p.plain() for p in self.parts], **fields})
 
 
 class Tool(Function):
@@ -135,10 +153,9 @@ class Responses(Generating):
             messages.append({"role": "system", "content": self.instructions})
         for item in self.input:
             if item.type == "function_call_output":
-                result = {"role": "tool", "content": item.text, "tool_call_id": item.call_id}
-                messages.append(result)
+                messages.append(item.message("tool", tool_call_id=item.call_id))
             elif item.type == "message" and item.role != "assistant":
-                messages.append({"role": item.role, "content": item.text})
+                messages.append(item.message(item.role))
             else:
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})

@@ -44,6 +44,7 @@ class Arguments(BaseModel):
     allow_keyless: bool = False
     alias: str | None = None
     chat_template: str | None = None
+    mmproj: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     sampling: Sampling = Field(default_factory=Sampling)
     cors_origins: list[str] = Field(default_factory=list)
@@ -62,6 +63,7 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
     defaults = Defaults(
         alias=given.alias,
         chat_template=given.chat_template,
+        mmproj=given.mmproj,
         template_kwargs=given.chat_template_kwargs,
         sampling=given.sampling.sampling(),
     )

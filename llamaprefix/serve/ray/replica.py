@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import os
 from array import array
 from collections.abc import AsyncIterator
 from typing import Any
 
+import ray
 from ray import serve
 
 from llamaprefix.cache.fingerprints import digest
@@ -20,12 +22,16 @@ from llamaprefix.serve.request import Request, Update
 from llamaprefix.serve.service import Action, LocalService, Tenant
 from llamaprefix.serve.settings import Settings
 
+_VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
+
 
 class Replica:
     """`routing` is for the router alone."""
 
     def __init__(self, settings: Settings) -> None:
         listen_like_the_node()
+        if not any(ray.get_runtime_context().get_accelerator_ids().values()):
+            os.environ |= dict.fromkeys(_VISIBLE_GPUS, "")  # Ray hides none from such an actor
         self._llm = settings.load()
         self._service = LocalService(self._llm, settings.tenants, settings.defaults)
         self._name = serve.get_replica_context().replica_id.unique_id
@@ -56,6 +62,12 @@ class Replica:
         finally:
             self._is_changed |= action != "lookup"
 
+    async def tokens(self, tenant: Tenant, request: Request) -> list[int] | Refusal:
+        try:
+            return await self._service.tokens(tenant, request)
+        except Refusal as refusal:
+            return refusal
+
     async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Request]]:
         return self._is_new, await asyncio.to_thread(self._service.pins.held)
 
@@ -65,15 +77,15 @@ class Replica:
                 await self.act("pin", tenant, request)
             self._is_new = False
 
-    async def stats(self) -> tuple[str, Stats]:
-        return self._name, (await self._service.stats())["0"]
+    async def stats(self) -> tuple[str, Stats | None]:
+        return self._name, (await self._service.stats()).get("0")
 
     async def picture(self, tenant: Tenant, text: bool) -> tuple[str, Picture]:
         return self._name, (await self._service.pictures(tenant, text=text))["0"]
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """Ray passes a report on only if it differs from the last."""
-        if self._is_changed:
+        if self._is_changed and self._llm.prefix_cache is not None:
             self._is_changed = False
             held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.manager)
             self._report = {

@@ -64,6 +64,9 @@ class RayService:
         raise _replica_died()
 
     async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
+        if any("images" in message for message in request.messages or ()):
+            tokens: list[int] = unless_refused(await self._replicas.tokens.remote(tenant, request))
+            return tokens
         whole = self._renderer(tenant, request).whole
         with refusing(request.prompt_field):
             return await asyncio.to_thread(whole, request.prompt_of(0), request.tools)
@@ -85,7 +88,7 @@ class RayService:
         raise _replica_died()
 
     async def stats(self) -> dict[str, Stats]:
-        return dict(await ask_all(self._replicas, "stats"))
+        return {name: stats for name, stats in await ask_all(self._replicas, "stats") if stats}
 
     async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
         return dict(await ask_all(self._replicas, "picture", tenant, text))
@@ -100,9 +103,11 @@ class RayService:
         )
 
     def _route(self, tenant: Tenant, request: Request) -> Route:
+        """There is no projector here, so an image counts as the text that stands for it."""
         renderer = self._renderer(tenant, request)
+        chat = [{k: v for k, v in each.items() if k != "images"} for each in request.messages or ()]
         with contextlib.suppress(Refusal), refusing(request.prompt_field):
             reply = (self._settings.defaults.sampling | request.sampling).get("max_tokens")
-            tokens, _ = renderer.request(request.prompt_of(0), request.tools, reply)
+            tokens, _ = renderer.request(chat or request.prompt_of(0), request.tools, reply)
             return route_of(tenant.namespace(request.salt), tokens)
         return Route()  # the replica will refuse it, unless it is only a prefix to warm

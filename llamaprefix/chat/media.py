@@ -1,0 +1,59 @@
+"""Images in a chat: their place in its text, and their pixels from a data URL."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llamaprefix.chat.trimming import Messages
+from llamaprefix.errors import ArgumentError
+
+MOST_IMAGES, MOST_BYTES, MOST_PIXELS = 32, 32 * 2**20, 64 * 10**6  # of one chat
+_MOST_ASPECT = 200
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_PLACE = re.compile(r"<image [0-9a-f]{32}>")
+_DATA_URL = re.compile(r"data:[\w.+/;=-]{0,128};base64,", re.IGNORECASE)
+
+
+def place_of(url: str) -> str:
+    """What stands for an image in a message's text, while the template renders it."""
+    return f"<image {hashlib.sha256(url.encode(errors='replace')).hexdigest()[:32]}>"
+
+
+def with_markers(prompt: str, chat: Messages, marker: str) -> tuple[str, list[str]]:
+    """The prompt with `marker` at each place of the chat's images, and those images' URLs."""
+    known = {place: url for message in chat for place, url in message.get("images", {}).items()}
+    urls = [known[place] for place in _PLACE.findall(prompt) if place in known]
+    return _PLACE.sub(lambda found: marker if found[0] in known else found[0], prompt), urls
+
+
+def pixels_of(urls: Sequence[str]) -> list[NDArray[np.uint8]]:
+    """RGB rows, upright. Nothing is fetched, and the limits hold before anything is decoded."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    if len(urls) > MOST_IMAGES or sum(map(len, urls)) > MOST_BYTES:
+        raise _bad(f"a chat may have {MOST_IMAGES} images, and {MOST_BYTES:,} bytes of them")
+    if not all(map(_DATA_URL.match, urls)):
+        raise _bad("an image must be a data URL in base64, since nothing is fetched")
+    try:
+        files = [io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls]
+        opened = [Image.open(file, formats=_FORMATS) for file in files]
+        if sum(image.width * image.height for image in opened) > MOST_PIXELS:
+            raise ValueError(f"a chat's images may have {MOST_PIXELS:,} pixels in all")
+        if any(max(image.size) > _MOST_ASPECT * min(image.size) for image in opened):
+            raise ValueError(f"it may be at most {_MOST_ASPECT} times as long as it is wide")
+        return [np.array(ImageOps.exif_transpose(image).convert("RGB")) for image in opened]
+    except UnidentifiedImageError as error:
+        raise _bad(f"an image must be one of {', '.join(_FORMATS)}") from error
+    except Exception as error:  # Pillow raises many kinds for a damaged file
+        raise _bad(f"an image can't be used: {error}") from error
+
+
+def _bad(problem: str) -> ArgumentError:
+    return ArgumentError("messages", problem)

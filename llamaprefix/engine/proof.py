@@ -1,0 +1,55 @@
+"""Proving at load, on a few tokens, that the calls the cache is built on do what we assume."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from llamaprefix.core.state import Pool
+from llamaprefix.engine import openmp
+from llamaprefix.engine.batch import Run
+from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.errors import EngineError, StateError
+
+_PREFIX = 3  # tokens
+_SHARE = 0.25  # of what the prefix does to the logits; real models round far more than tiny ones
+_NOISE = 1e-3
+
+
+def disproof(engine: Engine, pool: Pool) -> str | None:
+    """What goes wrong with a restore or a fork, if anything does. The engine is left empty."""
+    try:
+        plain, without_prefix, others = _ways_to_one_token(engine, pool)
+    except (EngineError, StateError) as error:
+        engine.clear()
+        return str(error)
+    finally:
+        engine.decoded = 0
+        openmp.release_pool()
+    tolerance = max(_NOISE, _SHARE * np.abs(plain - without_prefix).max())
+    wrong = (way for way, logits in others.items() if not np.abs(logits - plain).max() <= tolerance)
+    return next((f"{way} gives other logits than a plain decode" for way in wrong), None)
+
+
+def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
+    tokens = np.random.default_rng(0).integers(engine.n_vocab, size=_PREFIX + 1, dtype=np.int32)
+    length = min(_PREFIX, engine.n_batch)
+
+    def last_token(seq: int, position: int) -> Logits:
+        logits: Logits = engine.decode([Run(seq, position, tokens[-1:], 1)])[0][0].copy()
+        engine.remove(seq)
+        return np.nan_to_num(logits, nan=np.nan, neginf=0)  # some models rule tokens out
+
+    without_prefix, others = last_token(0, 0), {}
+    engine.decode([Run(0, 0, tokens[:length], 0)])
+    block = engine.save_block(0, 0, length, lambda size: True)
+    checkpoint = engine.save_checkpoint(0, lambda size: pool.memory.needs_checkpoints)
+    if pool.branches > 1:
+        engine.fork(0, 1, length)
+        others["a fork"] = last_token(1, length)
+    plain = last_token(0, length)
+    assert block is not None
+    engine.restore_block(0, block, length)
+    if checkpoint is not None:
+        engine.load_checkpoint(0, checkpoint)
+    others["a restore"] = last_token(0, length)
+    return plain, without_prefix, others
