@@ -1,10 +1,13 @@
 import logging
+import signal
 
 import pytest
 
 from llamaprefix import Llama
 from llamaprefix.testing import tiny_model
 from tests.support import QUIET
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "flash"])

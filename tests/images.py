@@ -75,7 +75,8 @@ class Seen:
                 chat, temperature=0, max_tokens=4, **recorder.arguments
             )
         expected = cold_rows(kind, chat, seed, llm.__getstate__()["flash_attn"])
-        assert np.abs(np.array(list(recorder.rows.values())) - expected).max() <= TOLERANCE
+        self.rows = np.array(list(recorder.rows.values()))
+        assert np.abs(self.rows - expected).max() <= TOLERANCE
         self.message, self.usage = reply["choices"][0]["message"], reply["usage"]
         self.text_decoded = meter.decoded - 3
         self.report = reports[0] if reports else None

@@ -25,6 +25,8 @@ def classify(model: api.llama_model_p, *, has_weights: bool = True) -> Memory:
 def recognise(model: api.llama_model_p, empty: bytes, empty_partial: bytes) -> Memory | None:
     """That kind, if an empty sequence saves as it should. Only then may ranges of cells be used."""
     memory = classify(model)
+    if type(memory) is SlidingWindow and len(empty_partial) == layout.HEADER_BYTES:
+        memory = Dense()  # it states a window that no layer uses
     is_known = layout.is_layout_of(memory, empty, empty_partial)
     return memory if is_known and _architecture(model) not in WHOLE_SEQUENCES_ONLY else None
 

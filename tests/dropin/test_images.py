@@ -5,13 +5,25 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import pytest
 from llama_cpp import llama_chat_format as upstream
 
 from llamaprefix import ChatHandler, ConfigError, Llama, PromptError
 from llamaprefix.testing import tiny_model, tiny_vision_model
 from tests.images import VISION_KINDS, Seen, image_calls, picture, showing
-from tests.support import EOS, QUIET, Fault, Meter, Stock, looked_ahead, system, user, words
+from tests.support import (
+    EOS,
+    QUIET,
+    TOLERANCE,
+    Fault,
+    Meter,
+    Stock,
+    looked_ahead,
+    system,
+    user,
+    words,
+)
 
 HANDLERS = {
     "upstream": lambda projector: upstream.MTMDChatHandler(str(projector), verbose=False),
@@ -67,6 +79,7 @@ def test_two_images_of_one_size_never_match_and_one_image_does(kind, tier, tmp_p
     with seeing(kind, cache, flash_attn=tier == "engine") as llm:
         first = ask(llm, 1, "Who?")
         other = ask(llm, 2, "Who?")
+        assert np.abs(first.rows - other.rows).max() > 10 * TOLERANCE
         assert other.image_calls == ONCE and other.report.cached_tokens < 70
         chat = [showing(words(1, 40), picture(1), "Who?"), first.message, user("Why?")]
         if tier != "disk":
@@ -154,8 +167,9 @@ def test_an_image_can_be_pinned_and_scored(kind):
         with image_calls() as calls:
             assert llm.prefix_cache.score(chat, ["ab"])[0].logprob < 0
         assert not calls and not Seen(llm, kind, chat).image_calls
-        assert "[image]" in str(llm.prefix_cache.picture(text=True)) or kind != "swa"
-        assert llm.prefix_cache.lookup([showing(picture(2), "Remember this.")]).diagnose()
+        other = llm.prefix_cache.lookup([showing(picture(2), "Remember this.")])
+        assert other.matched_tokens < 40 and other.diagnose().cause
+        assert "<|im_start|>user" in str(llm.prefix_cache.picture(text=True))
 
 
 def test_the_state_after_an_image_can_be_saved_and_gone_on_from(kind):

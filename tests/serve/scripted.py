@@ -55,9 +55,12 @@ class _LastPrompt:
 
 
 @contextlib.contextmanager
-def routes(model, cache=None, defaults=None, n_ctx=8192, **rules):
-    with contextlib.closing(Llama(model, prefix_cache=cache, n_ctx=n_ctx, **QUIET)) as llm:
-        llm._prefix_loaded.backend.witnesses.append(_LastPrompt())
+def routes(model, cache=None, defaults=None, n_ctx=8192, llama=(), **rules):
+    with contextlib.closing(
+        Llama(model, prefix_cache=cache, n_ctx=n_ctx, **QUIET, **dict(llama))
+    ) as llm:
+        if llm.prefix_cache is not None:
+            llm._prefix_loaded.backend.witnesses.append(_LastPrompt())
         app = make_app(LocalService(llm, 0, defaults), Rules(max_body=2**20, **rules))
         with TestClient(app, "http://localhost") as http:
             yield Routes(http, llm)

@@ -1,7 +1,9 @@
 """What an operator sets and sees."""
 
+import contextlib
 import http.client
 import json
+import os
 import subprocess
 import sys
 import time
@@ -10,6 +12,7 @@ from importlib.metadata import version
 import pytest
 
 from llamaprefix.serve import answer
+from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
 from tests.serve.scripted import routes
@@ -104,3 +107,26 @@ def test_the_command_line_answers(options, said):
     command = [sys.executable, "-m", "llamaprefix", *options]
     result = subprocess.run(command, capture_output=True, text=True, timeout=WAIT)
     assert said in result.stdout + result.stderr
+
+
+def test_threads_follow_the_cpus_that_the_process_may_use():
+    program = f"""
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.cpu_count = lambda: 64
+from llamaprefix.serve.settings import Settings
+llm = Settings({str(tiny_model())!r}).load()
+print(llm.n_threads, llm.n_threads_batch)
+"""
+    if not hasattr(os, "sched_setaffinity"):
+        pytest.skip("this system has no affinity")
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 1\n"
+
+
+@pytest.mark.parametrize(
+    ("llama", "cache", "is_full"),
+    [({}, {}, False), ({"swa_full": True}, {}, True), ({}, {"deterministic": True}, True)],
+)
+def test_a_sliding_window_keeps_its_old_cells_only_if_asked(llama, cache, is_full):
+    with contextlib.closing(Settings(str(tiny_model("swa")), llama, cache).load()) as llm:
+        assert llm.context_params.swa_full == is_full
