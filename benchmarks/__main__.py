@@ -16,6 +16,7 @@ from benchmarks import (
     drafts,
     eviction,
     explaining,
+    images,
     lookahead,
     loop,
     overhead,
@@ -56,7 +57,7 @@ _OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
     "drafts-replay": lambda _, log, server: drafts.replay(log, server),
     "drafts-race": drafts.against_llama_server,
 }
-_OF_SERVER = {"loop": loop.many_users}  # these race llama-server too, if it is given
+_OF_SERVER = {"loop": loop.many_users, "images": images.follow_ups}  # with llama-server, if given
 _NAMES = (
     f"peers ({', '.join(peers.catalogue(Path()))}), "
     f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}"

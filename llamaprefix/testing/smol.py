@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from llamaprefix.testing.files import cached_gguf
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Weights = dict[str, NDArray[np.float32]]
 
 
 def smollm2() -> Path:
@@ -20,18 +21,22 @@ def smollm2() -> Path:
     return cached_gguf("smollm2-135m-instruct-q8_0", "llama", _convert)
 
 
-def _download(name: str) -> Path:
+def read_json(repository: str, name: str) -> Any:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(REPOSITORY, name))
+    return json.loads(Path(hf_hub_download(repository, name)).read_bytes())
 
 
-def _json(name: str) -> Any:
-    return json.loads(_download(name).read_bytes())
+def read_weights(repository: str) -> Weights:
+    import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that the weights are stored in)
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    tensors = load_file(hf_hub_download(repository, "model.safetensors"))
+    return {name: tensor.astype(np.float32) for name, tensor in tensors.items()}
 
 
-def _convert(out: gguf.GGUFWriter) -> None:
-    config = _json("config.json")
+def add_llama(out: gguf.GGUFWriter, config: Any, weights: Weights) -> None:
     out.add_context_length(config["max_position_embeddings"])
     out.add_embedding_length(config["hidden_size"])
     out.add_block_count(config["num_hidden_layers"])
@@ -40,36 +45,9 @@ def _convert(out: gguf.GGUFWriter) -> None:
     out.add_head_count_kv(config["num_key_value_heads"])
     out.add_rope_freq_base(float(config["rope_theta"]))
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    _add_tokenizer(out, config)
-    _add_weights(out, config)
-
-
-def _add_tokenizer(out: gguf.GGUFWriter, config: Any) -> None:
-    tokenizer = _json("tokenizer.json")
-    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
-    control = {token["id"] for token in tokenizer["added_tokens"] if token["special"]}
-    kinds = gguf.TokenType
-    out.add_tokenizer_model("gpt2")
-    out.add_tokenizer_pre("smollm")
-    out.add_token_list(sorted(vocabulary, key=vocabulary.get))
-    out.add_token_types(
-        [kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocabulary))]
-    )
-    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
-    out.add_bos_token_id(config["bos_token_id"])
-    out.add_eos_token_id(config["eos_token_id"])
-    out.add_add_bos_token(False)
-    out.add_chat_template(_json("tokenizer_config.json")["chat_template"])
-
-
-def _add_weights(out: gguf.GGUFWriter, config: Any) -> None:
-    import ml_dtypes  # noqa: F401  (teaches numpy the bfloat16 that the weights are stored in)
-    from safetensors.numpy import load_file
-
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     q8 = gguf.GGMLQuantizationType.Q8_0
-    for name, tensor in load_file(_download("model.safetensors")).items():
-        weight = tensor.astype(np.float32)
+    for name, weight in weights.items():
         if "q_proj" in name:
             weight = _pair_rope_halves(weight, config["num_attention_heads"])
         elif "k_proj" in name:
@@ -80,6 +58,31 @@ def _add_weights(out: gguf.GGUFWriter, config: Any) -> None:
             out.add_tensor(target, gguf.quantize(weight, q8), raw_dtype=q8)
         else:
             out.add_tensor(target, weight)
+
+
+def add_tokenizer(out: gguf.GGUFWriter, repository: str) -> None:
+    tokenizer = read_json(repository, "tokenizer.json")
+    settings = read_json(repository, "tokenizer_config.json")
+    added, merges = tokenizer["added_tokens"], tokenizer["model"]["merges"]
+    vocabulary = tokenizer["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    control = {token["id"] for token in added if token["special"]}
+    kinds = gguf.TokenType
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(sorted(vocabulary, key=vocabulary.get))
+    out.add_token_types(
+        [kinds.CONTROL if token in control else kinds.NORMAL for token in range(len(vocabulary))]
+    )
+    out.add_token_merges([pair if isinstance(pair, str) else " ".join(pair) for pair in merges])
+    out.add_bos_token_id(vocabulary[settings["bos_token"]])
+    out.add_eos_token_id(vocabulary[settings["eos_token"]])
+    out.add_add_bos_token(False)
+    out.add_chat_template(settings["chat_template"])
+
+
+def _convert(out: gguf.GGUFWriter) -> None:
+    add_tokenizer(out, REPOSITORY)
+    add_llama(out, read_json(REPOSITORY, "config.json"), read_weights(REPOSITORY))
 
 
 def _pair_rope_halves(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
