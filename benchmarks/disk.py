@@ -89,13 +89,13 @@ def _fill_index(folder: str, blocks: int) -> None:
     backend = _open(folder)._prefix_loaded.backend
     disk = backend.manager.writer.disk if backend and backend.manager.writer else None
     assert disk is not None
-    with disk._directory.writing() as index:
+    with disk.directory.writing() as index:
         for seed in range(blocks // _BLOCKS_PER_CHAT):
-            pages, parent = Pages(scope_of(disk._model, ""), _chat(seed)), 0
+            pages, parent = Pages(scope_of(disk.model.key, ""), _chat(seed)), 0
             for start in range(0, len(pages.tokens), BLOCK_TOKENS):
                 end = start + BLOCK_TOKENS
                 row = Row(0, parent, pages.page(end), pages.path(end), start, end, 0, 0, seed)
-                parent = index.insert(row, disk._model, pages.scope)
+                parent = index.insert(row, disk.model.key, pages.scope)
 
 
 def _open_and_look_up(folder: str, tokens: Tokens) -> tuple[float, float]:

@@ -24,8 +24,9 @@ from llamaprefix.replay import policies
 from llamaprefix.replay.fleet import replay_on
 from llamaprefix.replay.trace import read_trace
 from llamaprefix.serve.protocols.chat import Chat
-from llamaprefix.serve.service import LocalService, Service, Tenant
+from llamaprefix.serve.service import LocalService, Service
 from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.tenants import Tenant
 from llamaprefix.testing import tiny_model
 
 _REPLICAS, _USERS, _TURNS, _AT_ONCE = 4, 48, 6, 4

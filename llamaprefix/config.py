@@ -40,6 +40,7 @@ class CacheConfig:
     deterministic: bool = False
     draft: bool = False
     lookahead: bool = False
+    ttl: float | None = None
 
     def __post_init__(self) -> None:
         parse_size("ram", self.ram)
@@ -55,6 +56,8 @@ class CacheConfig:
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {count!r}")
         for name in ("shift", "deterministic", "draft", "lookahead"):
             require_flag(name, getattr(self, name))
+        if self.ttl is not None and not (type(self.ttl) in (int, float) and 0 < self.ttl < 2**32):
+            raise ConfigError(f"ttl must be a number of seconds above 0, or None, not {self.ttl!r}")
         if self.overflow not in ("error", "trim"):
             raise ConfigError(f"overflow must be 'error' or 'trim', not {self.overflow!r}")
         if self.deterministic and self.parallel not in (None, 1):

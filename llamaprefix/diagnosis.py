@@ -16,6 +16,7 @@ class Cause(StrEnum):
     TRIMMED_HISTORY = "trimmed_history"
     EVICTED = "evicted"
     NO_CHECKPOINT = "no_checkpoint"
+    REORDERED_PASSAGES = "reordered_passages"
 
 
 _WORDS = {
@@ -24,6 +25,10 @@ _WORDS = {
         "Move what changes, such as a clock, into the last message.",
     ),
     Cause.REORDERED_TOOLS: ("the same tools come in another order", "Sort the tools by name."),
+    Cause.REORDERED_PASSAGES: (
+        "the same passages come in another order",
+        "Keep passages in one order, such as by their ids, and put those that change last.",
+    ),
     Cause.CHANGED_TOOLS: ("the list of tools has changed", "Send the same tools every time."),
     Cause.REWRITTEN_HISTORY: (
         "an earlier reply is rendered differently now that it is history",

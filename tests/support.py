@@ -284,3 +284,17 @@ class Chat:
         self.last.new = self.last.prompt_tokens - known
         self.messages.append(self.last.message)
         return self.last
+
+
+def with_pre_tokenizer(model, name, folder):
+    """A copy of one of our test models. The name must have six letters, as theirs has."""
+    copy = folder / f"{name}.gguf"
+    copy.write_bytes(model.read_bytes().replace(b"smollm", name.encode(), 1))
+    return copy
+
+
+def is_on_disk(folder, tokens):
+    """Whether any eight of the tokens in a row, at any fourth place, are in any file."""
+    runs = [np.array(tokens[at : at + 8], ">i4").tobytes() for at in range(0, len(tokens) - 8, 4)]
+    files = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    return any(run in content for content in files for run in runs)

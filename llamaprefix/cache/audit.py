@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from llamaprefix.core import images
+from llamaprefix.core.sharing import SHARED, graft_key
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Span
 from llamaprefix.core.state import CacheState
 from llamaprefix.engine.context import Engine
@@ -30,8 +31,8 @@ def audit_records(state: CacheState, pinned: Iterable[Span]) -> None:
         require(same, f"sequence {seq} has the same tokens in the table and in the tree")
         for span in branch.tip.ancestry():
             holders.setdefault(span, set()).add(seq)
-    for namespace, root in state.tree.roots.items():
-        seqs = {seq for seq, b in state.branches.items() if b.tip.namespace == namespace}
+    for root in state.tree.roots.values():
+        seqs = {seq for seq, branch in state.branches.items() if branch.tip.root() is root}
         require(root.seqs == seqs, "every root knows its branches")
 
     refs = Counter(span for tip in pinned for span in tip.ancestry() if not span.removed)
@@ -60,11 +61,14 @@ def _audit_span(span: Span) -> None:
     require(
         not block or block.start <= span.start < span.end <= block.end, "a block covers its span"
     )
+    require(parent.namespace in (span.namespace, SHARED), "only a shared pin bears grafts")
     marks = (span.private, span.approximate)
     if span.key < 0:
         require(any(marks), "a salted branch is private or approximate")
     else:
-        require(span.key == span.tokens[0], "a child is filed under its first token")
+        first = span.tokens.item(0)
+        key = first if parent.namespace == span.namespace else graft_key(span.namespace, first)
+        require(span.key == key, "a child is filed under its first token")
         require(marks == (parent.private, parent.approximate), "a span inherits its marks")
 
 

@@ -14,6 +14,7 @@ from llamaprefix import forking
 from llamaprefix.cache.executor import Executor
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.sharing import graft_of
 from llamaprefix.core.span import BLOCK_TOKENS, Blob, Span
 from llamaprefix.core.stored import Stored
 from llamaprefix.core.tokens import Tokens, common_prefix
@@ -47,7 +48,7 @@ class DiskWriter:
         self._writing = forking.fork_safe_lock(forking.Order.DISK_WRITE)
         self._starting = forking.fork_safe_lock()
         self._parcels: deque[Parcel] = deque()
-        self._recent: deque[tuple[int, str, Tokens]] = deque(maxlen=_RECENT_PARCELS)
+        self._recent: deque[tuple[int, tuple[str, int], Tokens]] = deque(maxlen=_RECENT_PARCELS)
         self._n_queued = self._n_done = 0  # parcels, ever
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._drained = threading.Event()
@@ -83,12 +84,15 @@ class DiskWriter:
         """It takes no lock, so a finalizer may call it."""
         self._bell.put(None)
 
-    def look_up(self, namespace: str, tokens: Tokens, after: int = 0) -> Stored:
+    def look_up(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
         """What the disk has of `tokens`. Queued state that gets past `after` may first arrive."""
-        if not self.is_locked_out and self._copied(namespace, tokens, self._n_done) > after:
+        if (
+            not self.is_locked_out
+            and self._copied((namespace, graft), tokens, self._n_done) > after
+        ):
             self._drained.wait(_ARRIVAL_SECONDS)
         n_done = self._n_done
-        return replace(self.disk.find(namespace, tokens, after), as_of=n_done)
+        return replace(self.disk.find(namespace, tokens, after, graft), as_of=n_done)
 
     def write(self) -> bool:
         """Write the queue, in the calling thread. Returns False if the disk refused the last."""
@@ -101,7 +105,8 @@ class DiskWriter:
                 if not self._accepted:
                     self._recent.clear()
                 for span in parcel.tip.ancestry() if self._accepted and parcel.tip else ():
-                    span.written = self.disk.generation
+                    if span.namespace == parcel.namespace:
+                        span.written = self.disk.generation
                 self._parcels.popleft()
                 self._n_done += 1
             self._drained.set()
@@ -118,9 +123,15 @@ class DiskWriter:
             self._recent.clear()
             yield self.disk
 
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[DiskTier]:
+        """The disk tier, between two writes and with no fork meanwhile."""
+        with self._writing:
+            yield self.disk
+
     def add(self, executor: Executor, handle: Handle) -> None:
         """Send what a finished request has decoded on its way."""
-        if handle.tip is not None and handle.on_disk is not None:
+        if handle.tip and handle.tip.namespace == handle.namespace and handle.on_disk:
             self.waiting.append((handle.tip, handle.on_disk))
             self.collect(executor)
 
@@ -136,27 +147,33 @@ class DiskWriter:
     def copy_tip(self, executor: Executor, handle: Handle) -> None:
         """Copy a branch now, while its window or recurrent state is at a point worth keeping."""
         tip = handle.tip
-        if tip and handle.on_disk and exact_part(tip) is tip and self._room() > 0:
+        is_its_own = tip and tip.namespace == handle.namespace and exact_part(tip) is tip
+        if tip and is_its_own and handle.on_disk and self._room() > 0:
             self.copy(executor, tip, handle.on_disk)
 
     def copy(self, executor: Executor, tip: Span, stored: Stored) -> bool:
         """Queue what the disk lacks of a resident path. Returns False if some had to wait."""
         engine, branch = executor.engine, executor.state.branches[min(tip.seqs)]
-        tokens = tip.path_tokens()
+        tokens, graft = tip.path_tokens(), graft_of(tip)
+        if stored.scope != (scope := (tip.namespace, graft)):
+            stored = Stored(as_of=stored.as_of)
         on_disk = common_prefix(stored.tokens, tokens)
-        start = max(on_disk, self._copied(tip.namespace, tokens, stored.as_of))
+        start = max(graft, on_disk, self._copied(scope, tokens, stored.as_of))
         room = self._room()
-        parcel = Parcel(tip.namespace, tokens, after=min(start, stored.after))
+        parcel = Parcel(tip.namespace, tokens, after=min(start, stored.after), graft=graft)
         have = {piece.end for piece in stored.checkpoints if piece.end <= on_disk}
         edges = [*images.edges(tokens), tip.end]
         try:
             while start < tip.end and (parcel.nbytes < room or not parcel.blobs):
-                end = min(page_start(start) + BLOCK_TOKENS, *(at for at in edges if at > start))
+                page_end = graft + page_start(start - graft) + BLOCK_TOKENS
+                end = min(page_end, *(at for at in edges if at > start))
                 blob = executor.copy_block(branch, start, end, lambda size: True)
                 assert blob is not None
                 parcel.blobs[start, end], start = blob, end
             for span in tip.ancestry():
-                is_missing = parcel.after <= span.end <= start and span.end not in have
+                is_missing = (
+                    max(parcel.after, graft + 1) <= span.end <= start and span.end not in have
+                )
                 if is_missing and (blob := _checkpoint(executor, span)) is not None:
                     parcel.blobs[span.end, span.end] = blob
         except StateError as error:
@@ -167,7 +184,7 @@ class DiskWriter:
         parcel.tokens, parcel.tip = tokens[:start], tip if start == tip.end else None
         self._drained.clear()
         self._n_queued += 1
-        self._recent.append((self._n_queued, tip.namespace, parcel.tokens))
+        self._recent.append((self._n_queued, scope, parcel.tokens))
         self._parcels.append(parcel)
         self.wake()
         return start == tip.end
@@ -203,9 +220,9 @@ class DiskWriter:
     def _room(self) -> int:
         return QUEUE_BYTES - sum(parcel.nbytes for parcel in list(self._parcels))
 
-    def _copied(self, namespace: str, tokens: Tokens, as_of: int) -> int:
+    def _copied(self, scope: tuple[str, int], tokens: Tokens, as_of: int) -> int:
         """How much of `tokens` is in the parcels that a lookup made `as_of` could not yet see."""
-        unseen = (t for n, owner, t in list(self._recent) if n > as_of and owner == namespace)
+        unseen = (t for n, where, t in list(self._recent) if n > as_of and where == scope)
         return max((common_prefix(each, tokens) for each in unseen), default=0)
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
+from llamaprefix.core.branch import Handle
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Match
@@ -26,10 +27,10 @@ class OtherPaths:
     """The paths that a prompt parted from. One is noted at once, since it may soon be evicted;
     the rest are read from the tree if they are asked for."""
 
-    def __init__(self, manager: KVCacheManager, namespace: str) -> None:
+    def __init__(self, manager: KVCacheManager, handle: Handle) -> None:
         self.latest: list[Tokens] = []
         self._manager = manager  # a weak proxy, so that a report keeps no cache alive
-        self._namespace = namespace
+        self._namespace, self._graft = handle.namespace, handle.graft or 0
         self._forgettings = manager.reporter.forgettings
         self._tops: list[Span] = []
         self._length = 0
@@ -37,15 +38,15 @@ class OtherPaths:
     def note(self, match: Match, root: Span | None) -> None:
         last, self._length = match.spans[-1] if match.spans else root, match.length
         if last is not None:
-            self._tops = [last] if last.end > match.length else _public_children(last)
+            self._tops = [last] if last.end > match.length else self._children(last)
         span = next(iter(self._tops), None)
         while span is not None:
             self.latest.append(span.tokens[max(0, match.length - span.start) :])
-            span = next((child for child in span.recent_children() if child.key >= 0), None)
+            span = next(iter(self._children(span)), None)
 
     def onward(self) -> list[Tokens]:
         def read() -> list[Tokens]:
-            leaves = itertools.islice(_leaves(self._tops), _MOST_PATHS)
+            leaves = itertools.islice(self._leaves(self._tops), _MOST_PATHS)
             current = filter(self._manager.is_current, leaves)
             paths = [leaf.path_tokens()[self._length :] for leaf in current]
             if self._manager.reporter.forgettings == self._forgettings:
@@ -57,11 +58,12 @@ class OtherPaths:
     def just_before(self, prompt: Tokens) -> dict[int, list[Tokens]]:
         def read() -> dict[int, list[Tokens]]:
             forks = {}
-            spans = self._manager.state.tree.match(self._namespace, prompt[: self._length]).spans
+            tree, matched = self._manager.state.tree, prompt[: self._length]
+            spans = tree.match(self._namespace, matched, (), self._graft).spans
             for fork, ours in itertools.pairwise(spans):
                 if fork.end >= self._length - _LOOK_BACK and len(fork.children) > 1:
-                    tops = [child for child in _public_children(fork) if child is not ours]
-                    leaves = itertools.islice(_leaves(tops), _MOST_PATHS)
+                    tops = [child for child in self._children(fork) if child is not ours]
+                    leaves = itertools.islice(self._leaves(tops), _MOST_PATHS)
                     forks[fork.end] = [leaf.path_tokens()[fork.end :] for leaf in leaves]
             return forks
 
@@ -73,16 +75,16 @@ class OtherPaths:
         except ReferenceError:
             raise ClosedError from None
 
+    def _leaves(self, tops: list[Span]) -> Iterator[Span]:
+        stack = [top for top in reversed(tops) if not top.removed]
+        while stack:
+            span = stack.pop()
+            children = self._children(span)
+            stack += reversed(children)
+            if not children:
+                yield span
 
-def _leaves(tops: list[Span]) -> Iterator[Span]:
-    stack = [top for top in reversed(tops) if not top.removed]
-    while stack:
-        span = stack.pop()
-        children = _public_children(span)
-        stack += reversed(children)
-        if not children:
-            yield span
-
-
-def _public_children(span: Span) -> list[Span]:
-    return [child for child in span.recent_children() if child.key >= 0]
+    def _children(self, span: Span) -> list[Span]:
+        """Those that may be quoted. A shared pin also bears the grafts of other namespaces."""
+        recent = span.recent_children()
+        return [child for child in recent if child.key >= 0 and child.namespace == self._namespace]

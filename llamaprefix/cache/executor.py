@@ -264,7 +264,7 @@ class Executor:
         match start:
             case Open(seq):
                 self.unsure.add(seq)
-                return self.state.open(seq, handle.namespace)
+                return self.state.open(seq, handle)
             case Fork(source, seq, length):
                 self.unsure.add(seq)
                 self.engine.fork(source.seq, seq, self.position(source, length))

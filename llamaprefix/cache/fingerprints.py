@@ -7,6 +7,7 @@ import xxhash
 from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.routing import STRIDE, Route
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
 
@@ -33,9 +34,15 @@ def digest(manager: KVCacheManager) -> frozenset[int]:
 
 
 def _latest_spans(executor: Executor) -> list[tuple[Span, Span | None, Tokens]]:
-    """Parents come first, since each request that uses a span uses its parent."""
-    spans = sorted((s for s in executor.tree.spans() if not s.private), key=lambda s: -s.used)
-    return [(span, span.parent, span.tokens) for span in spans]
+    """Parents come first, since each request that uses a span uses its parent.
+
+    A graft comes with the tokens of the shared pin above it.
+    """
+    own = (span for span in executor.tree.spans() if not span.private and span.namespace != SHARED)
+    return [
+        (s, s.parent, s.path_tokens() if s.parent and s.parent.namespace == SHARED else s.tokens)
+        for s in sorted(own, key=lambda span: -span.used)
+    ]
 
 
 def _seed(namespace: str) -> int:

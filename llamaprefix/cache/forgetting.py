@@ -6,23 +6,17 @@ from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core import images
 from llamaprefix.core.span import Blob, Span
-from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
+from llamaprefix.store import deletion
 
 
 def forget(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
     """Remove all that starts with `prefix`, and its pins. Returns how many tokens went."""
 
     def from_memory(executor: Executor) -> tuple[int, int]:
-        manager.reporter.note_forgetting(namespace)
-        ours = (pinned for pinned in manager.pins.all() if pinned.namespace == namespace)
-        covered = [each for each in ours if common_prefix(each.tokens, prefix) == len(prefix)]
-        manager.pins.drop(executor, covered)
-        removed = _forget_held(executor, namespace, prefix)
-        if manager.recent_chats is not None:
-            manager.recent_chats.purge()
-        if manager.history is not None:  # it doesn't know whose text is whose
-            manager.history.forget(namespace)
-        return removed, executor.tree.match(namespace, prefix).length
+        removed = _from_memory(manager, namespace, prefix)
+        graft = manager.pins.graft_for(namespace, prefix)
+        return removed, executor.tree.match(namespace, prefix, (), graft).length
 
     def shorten(blob: Blob, start: int, end: int) -> Blob:
         def in_the_engine(executor: Executor) -> Blob:
@@ -38,8 +32,24 @@ def forget(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
     with manager.writer.paused() as disk:
         if len(prefix):
             return max(removed, disk.forget(namespace, prefix, keep, shorten))
-        disk.clear(namespace)
-    return removed
+        return max(removed, deletion.clear_namespace(disk.directory, namespace))
+
+
+def forget_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
+    """Remove all its namespaces. Returns what `deletion.clear_tenant` does."""
+
+    def from_memory(executor: Executor) -> int:
+        known = {*executor.tree.tops(), *(pinned.namespace for pinned in manager.pins.all())}
+        known.update(manager.history.namespaces() if manager.history else ())
+        own = {each for each in known if deletion.owner_of(each) == tenant}
+        return sum(_from_memory(manager, each, NO_TOKENS) for each in {*own, f"{tenant}/"})
+
+    removed = manager.change(from_memory)
+    if manager.writer is None:
+        return removed, 0
+    with manager.writer.paused() as disk:
+        stored, unknown = deletion.clear_tenant(disk.directory, tenant)
+    return max(removed, stored), unknown
 
 
 def forget_all(manager: KVCacheManager) -> None:
@@ -51,34 +61,58 @@ def forget_all(manager: KVCacheManager) -> None:
     manager.change(from_memory, trusts_engine=False)
     if manager.writer is not None:
         with manager.writer.paused() as disk:
-            disk.clear(None)
+            disk.clear()
 
 
-def _forget_held(executor: Executor, namespace: str, prefix: Tokens) -> int:
-    if (root := executor.tree.roots.get(namespace)) is None:
-        return 0
-    match = executor.tree.match(namespace, prefix)
-    # A salted branch may repeat the prefix, or carry traces of it, without matching it.
-    tops = [c for span in (root, *match.spans) for c in span.children.values() if c.key < 0]
-    if not len(prefix):
-        tops = list(root.children.values())
-    elif match.length == len(prefix):
-        tops.append(_top_of_own_part(match.spans[-1]))
-    before = _count_tokens(root)
-    for top in tops:
+def _from_memory(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
+    executor = manager.executor
+    manager.reporter.note_forgetting(namespace)
+    ours = (pinned for pinned in manager.pins.all() if pinned.namespace == namespace)
+    manager.pins.drop(executor, [pinned for pinned in ours if _starts_with(pinned.tokens, prefix)])
+
+    before = _count_tokens(executor, namespace)
+    for top in _doomed(executor, namespace, prefix):
         if not top.removed:
             executor.discard(top)
-    return before - _count_tokens(root)
+    if manager.recent_chats is not None:
+        manager.recent_chats.purge()
+    if manager.history is not None:  # it doesn't know whose text is whose
+        manager.history.forget(namespace)
+    return before - _count_tokens(executor, namespace)
 
 
-def _top_of_own_part(span: Span) -> Span:
+def _doomed(executor: Executor, namespace: str, prefix: Tokens) -> list[Span]:
+    """A salted branch may repeat the prefix, or carry traces of it, without matching it."""
+    tops = executor.tree.tops().get(namespace, [])
+    doomed = [
+        top
+        for top in tops
+        if top.key < 0 or (top.start >= len(prefix) and _starts_with(top.path_tokens(), prefix))
+    ]
+    for graft in {top.start for top in tops if top.start < len(prefix)}:
+        match = executor.tree.match(namespace, prefix, (), graft)
+        own = [span for span in match.spans if span.namespace == namespace]
+        children = (child for span in own for child in span.children.values())
+        doomed += (child for child in children if child.key < 0 and child.namespace == namespace)
+        if own and match.length == len(prefix):
+            doomed.append(_top_of_own_part(own))
+    return doomed
+
+
+def _top_of_own_part(path: list[Span]) -> Span:
     """The prefix goes too, up to where another path, a pin or a warmed prefix needs it."""
-    for parent in list(span.ancestry())[1:]:
+    *above, top = path
+    for parent in reversed(above):
         if parent.refs or parent.warmed or sum(key >= 0 for key in parent.children) > 1:
             break
-        span = parent
-    return span
+        top = parent
+    return top
 
 
-def _count_tokens(top: Span) -> int:
-    return sum(len(span.tokens) for span in top.subtree())
+def _starts_with(tokens: Tokens, prefix: Tokens) -> bool:
+    return common_prefix(tokens, prefix) == len(prefix)
+
+
+def _count_tokens(executor: Executor, namespace: str) -> int:
+    tops = executor.tree.tops().get(namespace, ())
+    return sum(len(span.tokens) for top in tops for span in top.subtree())

@@ -146,13 +146,7 @@ class KVCacheManager:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
         self._notice_tampering()
         if may_shift and self.recent_chats is not None and not images.has_any(demand.tokens):
-            exact = self.state.tree.match(handle.namespace, demand.tokens).length
-            lineage = self.recent_chats.lineage(
-                handle.namespace, demand.tokens, demand.limit, exact
-            )
-            demand = replace(demand, keys=lineage.keys, is_cut=lineage.cutout is not None)
-            if self.state.pool.can_shift and handle.store:
-                demand = replace(demand, cutout=lineage.cutout)
+            demand = self._with_lineage(self.recent_chats, handle, demand)
         ram = self.executor.ram
         return Planner(self.state, ram.policy, ram.budget).plan(handle, demand)
 
@@ -268,10 +262,10 @@ class KVCacheManager:
         """Take one pin off `prefix`. Like `release`, it may be called from anywhere."""
         self._released.append(prefix)
 
-    def estimate_reuse(self, namespace: str, tokens: Tokens, limit: int) -> int:
+    def estimate_reuse(self, handle: Handle, tokens: Tokens, limit: int) -> int:
         """About how much memory could serve. It takes no lock, so the answer is only a hint."""
         state = self.state
-        match = state.tree.match(namespace, tokens)
+        match = state.tree.match(handle.namespace, tokens, (), handle.graft or 0)
         length = min(match.length, limit)
         if not self.memory.needs_checkpoints:
             return length
@@ -313,8 +307,10 @@ class KVCacheManager:
 
     def is_current(self, span: Span | None) -> bool:
         """Whether `span` is of this tree, and not of one from before `start_afresh`."""
-        path = span.path() if span else []
-        return bool(path) and path[0].parent is self.state.tree.roots.get(path[0].namespace)
+        if span is None or span.parent is None:
+            return False
+        root = span.root()
+        return root is self.state.tree.roots.get(root.namespace)
 
     def close(self) -> None:
         """Refuse every later `call`. Any thread may call this; it waits for the running one."""
@@ -330,6 +326,18 @@ class KVCacheManager:
         if trusts_engine:
             self._notice_tampering()
         return work(self.executor)
+
+    def _with_lineage(self, recent_chats: RecentChats, handle: Handle, demand: Demand) -> Demand:
+        namespace, graft, match = handle.namespace, handle.graft or 0, self.state.tree.match
+        exact = match(namespace, demand.tokens, (), graft).length
+        lineage = recent_chats.lineage(namespace, demand.tokens, demand.limit, exact)
+        demand = replace(demand, keys=lineage.keys, is_cut=lineage.cutout is not None)
+        if (cutout := lineage.cutout) and self.state.pool.can_shift and handle.store:
+            # The chat may date from before a shared pin, or have been cut inside one.
+            reach = match(namespace, cutout.source, cutout.keys, graft).length
+            if graft <= cutout.start and reach == len(cutout.source):
+                return replace(demand, cutout=cutout)
+        return demand
 
     def _notice_tampering(self) -> None:
         """Every entry that trusts or cuts a branch starts here, or it could hide the evidence."""

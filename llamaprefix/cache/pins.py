@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from llamaprefix.cache.executor import Executor
 from llamaprefix.core.branch import Branch
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Span
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.engine.projector import Images
 from llamaprefix.errors import PinError
 
@@ -60,7 +61,8 @@ class PinnedPrefix:
     def saved_bytes(self) -> float:
         if self.tip is None or self.branch is not None:
             return math.inf if self.branch else self.count
-        saved = {self.tip.checkpoint, *(span.block for span in self.tip.ancestry())}
+        own = [span for span in self.tip.ancestry() if span.namespace == self.namespace]
+        saved = {*(span.checkpoint for span in own[:1]), *(span.block for span in own)}
         return 1 + sum(state.nbytes for state in saved if state is not None)
 
     def let_go(self, executor: Executor) -> None:
@@ -72,15 +74,25 @@ class PinnedPrefix:
 
 
 class Pins:
+    """The pinned prefixes of every namespace. Only the manager's operations change it."""
+
     def __init__(self) -> None:
         self._prefixes: dict[tuple[str, bytes], PinnedPrefix] = {}
+        self._shared: tuple[PinnedPrefix, ...] = ()
 
     def add(self, namespace: str, tokens: Tokens, images: Images) -> PinnedPrefix:
         """Count one more pin on the prefix."""
         key = namespace, tokens.tobytes()
         prefix = self._prefixes.setdefault(key, PinnedPrefix(namespace, tokens, images))
         prefix.count += 1
+        if namespace == SHARED and prefix not in self._shared:
+            self._shared += (prefix,)
         return prefix
+
+    def graft_for(self, namespace: str, tokens: Tokens) -> int:
+        """The length of the longest shared pin that `tokens` start with. It takes no lock."""
+        pins = (each.tokens for each in self._shared if each.was_kept and namespace != SHARED)
+        return max((len(pin) for pin in pins if common_prefix(pin, tokens) == len(pin)), default=0)
 
     def count_down(self, executor: Executor, prefix: PinnedPrefix) -> None:
         if prefix.count == 1:
@@ -109,3 +121,4 @@ class Pins:
                 prefix.let_go(executor)
                 prefix.count = 0
                 del self._prefixes[prefix.namespace, prefix.tokens.tobytes()]
+                self._shared = tuple(each for each in self._shared if each is not prefix)

@@ -67,10 +67,10 @@ class Reporter:
         self._lost_at = self._removals = 0
         self._arrivals: deque[float] = deque(maxlen=_DATED_REQUESTS)
 
-    def preview(self, namespace: str, plan: Plan, prompt: Prompt) -> Findings:
+    def preview(self, handle: Handle, plan: Plan, prompt: Prompt) -> Findings:
         """What a request would be told. The eviction policy learns nothing from it."""
-        access = self._manager.executor.ram.policy.peek(namespace, plan.demand.tokens)
-        return self._findings(namespace, plan, prompt, access)
+        access = self._manager.executor.ram.policy.peek(handle.namespace, plan.demand.tokens)
+        return self._findings(handle, plan, prompt, access)
 
     def note_arrival(self, handle: Handle, plan: Plan, prompt: Prompt) -> Findings:
         """Call it before the plan is applied, which may evict what the prompt parted from."""
@@ -78,7 +78,7 @@ class Reporter:
         handle.access = policy.access(handle.namespace, tokens, handle.store, prompt.retains)
         handle.prompt_length, handle.new_from = len(tokens), plan.match.length
         self._arrivals.append(time.monotonic())
-        return self._findings(handle.namespace, plan, prompt, handle.access)
+        return self._findings(handle, plan, prompt, handle.access)
 
     def note_restored(self, findings: Findings, prompt: Prompt, seconds: float) -> Findings:
         report = replace(findings.report, restore_seconds=seconds)
@@ -100,9 +100,9 @@ class Reporter:
         is_dated = later < len(self._arrivals)
         return time.monotonic() - self._arrivals[-1 - later] if is_dated else None
 
-    def _findings(self, namespace: str, plan: Plan, prompt: Prompt, access: Access) -> Findings:
-        manager, stored = self._manager, plan.demand.stored
-        others = OtherPaths(manager, namespace)
+    def _findings(self, handle: Handle, plan: Plan, prompt: Prompt, access: Access) -> Findings:
+        manager, stored, namespace = self._manager, plan.demand.stored, handle.namespace
+        others = OtherPaths(manager, handle)
         if not plan.shift and stored.length > plan.match.length:
             others.latest = [np.array(stored.beyond, np.int32)]
         elif not plan.shift:

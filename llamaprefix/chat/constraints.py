@@ -22,6 +22,7 @@ from llamaprefix.engine.segments import piece_of
 from llamaprefix.engine.upstream import library
 from llamaprefix.errors import ArgumentError
 
+_MOST_FORCED = 256  # bytes; they go to llama.cpp's tokenizer, and no draft is longer
 _NO_TEXT = b"\xff"  # before a token, this tells llguidance that no text can match it
 
 
@@ -64,7 +65,7 @@ class Mask(QuickProcessor):
 
     def forced(self, tokens: Tokens) -> list[int]:
         self._catch_up(tokens)
-        text = self._matcher.compute_ff_bytes()
+        text = self._matcher.compute_ff_bytes()[:_MOST_FORCED]
         return self._tokenizer.tokenize_partial(text, None)[0] if text else []
 
     def _catch_up(self, tokens: Tokens) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from llama_cpp.llama import Llama as StockLlama
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.formats import Format
 from llamaprefix.chat.grammar import ReplyGrammar
+from llamaprefix.chat.limits import check_schemas
 from llamaprefix.chat.messages import for_template, tool_for_template
 from llamaprefix.chat.options import ChatOptions, with_thinking
 from llamaprefix.chat.parser import Parser
@@ -26,7 +26,6 @@ from llamaprefix.errors import TEMPLATE_FAULTS, ArgumentError
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-MOST_SCHEMA_BYTES = 2**16
 _UNFINISHED = "zqunfinished"  # shows where a message that is to be continued ends in the prompt
 
 
@@ -117,8 +116,7 @@ class Dialect:
         field = schema.field if schema else "tools"
         schemas: list[Any] = [schema and schema.value, *(f.get("parameters") for f in functions)]
         try:
-            if max(len(json.dumps(each)) for each in schemas) > MOST_SCHEMA_BYTES:
-                raise ValueError(f"it is longer than {MOST_SCHEMA_BYTES:,} bytes")
+            check_schemas(schemas)
             syntax = self.syntax if is_chat else Syntax()
             grammar = ReplyGrammar(syntax, functions, options, self._ends_reply).text(start)
             return Mask(self._guided_vocabulary, grammar, field)

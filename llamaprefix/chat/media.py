@@ -33,6 +33,11 @@ def with_markers(prompt: str, chat: Messages, marker: str) -> tuple[str, list[st
     return _PLACE.sub(lambda found: marker if found[0] in known else found[0], prompt), urls
 
 
+def without_images(chat: Messages) -> Messages:
+    """For where there is no projector. Each image then counts as the text that stands for it."""
+    return [{name: value for name, value in each.items() if name != "images"} for each in chat]
+
+
 def pixels_of(urls: Sequence[str]) -> list[NDArray[np.uint8]]:
     """RGB rows, upright. Nothing is fetched, and the limits hold before anything is decoded."""
     from PIL import Image, ImageOps, UnidentifiedImageError

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llamaprefix.chat.events import Json, tool_call
+from llamaprefix.chat.limits import is_too_deep
 from llamaprefix.chat.media import place_of
 
 # Ends arguments that the model spaced or ordered otherwise than its template would. A client that
@@ -93,6 +94,8 @@ def _with_object(call: Json) -> Json:
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
         text = call["function"]["arguments"]
         if isinstance(text, str) and isinstance(arguments := json.loads(text or "{}"), dict):
+            if is_too_deep(arguments):
+                return call
             arguments = _as_written(text) if text.endswith(f"}}{AS_WRITTEN}") else arguments
             return call | {"function": call["function"] | {"arguments": arguments}}
     return call

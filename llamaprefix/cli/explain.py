@@ -13,15 +13,38 @@ from rich.progress import track
 
 from llamaprefix.cli.output import failing_as, notes, out, printable
 from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.replay.files import Foreign
 from llamaprefix.replay.findings import Findings, Replay
 from llamaprefix.replay.log import read_log
 
+_MOST_NAMED = 10
 _BELOW_MINIMUM = 3  # 1 is an error, and 2 a bad option
+
+
+class _Skipped:
+    """The entries that were passed over. A foreign one is no fault, but a damaged request is."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.has_faults = False
+
+    def note(self, error: ValueError) -> None:
+        is_first_fault = not (self.has_faults or isinstance(error, Foreign))
+        self.count += 1
+        self.has_faults |= is_first_fault
+        if self.count <= _MOST_NAMED or is_first_fault:
+            notes.print(f"Skipped: {printable(error)}", soft_wrap=True)
 
 
 def explain(
     log: Annotated[
-        Path, typer.Argument(exists=True, dir_okay=False, help="Requests, as JSONL or JSON.")
+        Path,
+        typer.Argument(
+            exists=True,
+            dir_okay=False,
+            allow_dash=True,
+            help="Requests, as JSONL or JSON; - is stdin.",
+        ),
     ],
     model: Annotated[
         Path, typer.Option(exists=True, dir_okay=False, help="A GGUF file. No weights are loaded.")
@@ -40,20 +63,26 @@ def explain(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the reuse that logged requests get, and the causes of the rest by tokens lost."""
-    with (
-        failing_as("can't explain"),
-        closing(Vocabulary(model, chat_format)) as words,
-    ):
+    skipped = _Skipped()
+    with failing_as("can't explain"), closing(Vocabulary(model, chat_format)) as words:
         replay = Replay(words, capacity_tokens, n_ctx)
-        requests = read_log(log, transcripts=transcripts)
+        requests = read_log(log, transcripts=transcripts, on_error=skipped.note)
         for request in track(requests, "Replaying", console=notes, transient=True):
-            replay.serve(request)
-    findings = replay.findings
+            try:
+                replay.serve(request)
+            except ValueError as error:
+                skipped.note(error)
+        if skipped.count > _MOST_NAMED:
+            notes.print(f"{skipped.count:,} entries were skipped in all.")
+        if not (findings := replay.findings).requests:
+            raise ValueError("the log has no request that could be replayed")
     if not findings.has_replies:
         notes.print("The log has no replies, so they count as new text; real reuse is higher.")
     if findings.renders_tools is False:
         notes.print("The model's template ignores tools.")
     (_print_json if as_json else _print)(findings)
+    if skipped.has_faults:
+        raise typer.Exit(1)
     if findings.hit_rate < min_hit_rate:
         notes.print(f"The hit rate, {findings.hit_rate:.4f}, is below {min_hit_rate}.")
         raise typer.Exit(_BELOW_MINIMUM)

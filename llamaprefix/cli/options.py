@@ -10,6 +10,21 @@ import llama_cpp
 import typer
 
 ModelPath = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")]
+ApiKeys = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="Repeat it for each client.", envvar="LLAMAPREFIX_API_KEYS", rich_help_panel="Keys"
+    ),
+]
+Tenants = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=KEY",
+        help="A key whose data belongs to a name, and so outlives the key.",
+        envvar="LLAMAPREFIX_TENANTS",
+        rich_help_panel="Keys",
+    ),
+]
 
 
 class KeyType(Enum):

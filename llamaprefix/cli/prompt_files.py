@@ -42,3 +42,9 @@ def _chats(place: str, value: Any) -> Iterator[Entry]:
         items = {f"{place}, item {number}": item for number, item in enumerate(value, 1)}
     for where, item in items.items():
         yield Entry(where, *chat_in(where, item))
+
+
+def read_object(option: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := parse_json(option, text), dict):
+        raise ValueError(f"{option} must be a JSON object")
+    return value

@@ -6,18 +6,22 @@ import logging
 import signal
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from pydantic import ValidationError
 
-from llamaprefix.cli.options import KeyType, ModelPath
+from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
-from llamaprefix.cli.prompt_files import read_text
+from llamaprefix.cli.prompt_files import read_entries, read_object, read_text
 from llamaprefix.config import parse_size
-from llamaprefix.replay.files import parse_json
+from llamaprefix.serve.bodies import Prompted, Sampling
+from llamaprefix.serve.request import Request
 from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Defaults, Settings
+from llamaprefix.serve.tenants import tenants_by_digest
 
 if TYPE_CHECKING:
     from llamaprefix.serve.service import Service
@@ -34,12 +38,13 @@ def serve(
     model: ModelPath,
     host: Annotated[str, _option("Server")] = "127.0.0.1",
     port: Annotated[int, _option("Server", "0 takes a free one.", min=0, max=65535)] = 8000,
-    api_key: Annotated[
-        list[str] | None,
-        _option("Server", "Repeat it for each client.", envvar="LLAMAPREFIX_API_KEYS"),
-    ] = None,
+    api_key: ApiKeys = None,
+    tenant: Tenants = None,
     metrics_key: Annotated[
-        str | None, _option("Server", "Sees all metrics.", envvar="LLAMAPREFIX_METRICS_KEY")
+        str | None,
+        _option(
+            "Keys", "Sees all metrics, and the page without text.", envvar="LLAMAPREFIX_METRICS_KEY"
+        ),
     ] = None,
     max_body: Annotated[
         str | None, _option("Server", "A larger body gets 413. Default: by --n-ctx.")
@@ -58,7 +63,9 @@ def serve(
     ] = None,
     n_batch: Annotated[int, _option("Model", min=1)] = 512,
     n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
-    flash_attn: Annotated[bool, _option("Model")] = True,
+    flash_attn: Annotated[
+        bool | None, _option("Model", "Default: yes, unless --directory has state without.")
+    ] = None,
     swa_full: Annotated[
         bool | None, _option("Model", "Keep a sliding window's old cells. Default: no.")
     ] = None,
@@ -90,6 +97,18 @@ def serve(
     ram: Annotated[str, _option("Cache")] = "2GiB",
     directory: Annotated[Path | None, _option("Cache", "Keeps the cache across restarts.")] = None,
     disk: Annotated[str, _option("Cache")] = "20GiB",
+    ttl: Annotated[
+        float | None, _option("Cache", "Delete state that is unused for so many seconds.")
+    ] = None,
+    shared_prompt: Annotated[
+        list[Path] | None,
+        _option(
+            "Cache",
+            "A system prompt, or chats with tools, to pin for all.",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None,
     shift: Annotated[bool, _option("Cache")] = False,
     trim: Annotated[bool, _option("Cache", "Drop the oldest messages of a full chat.")] = False,
     deterministic: Annotated[bool, _option("Cache")] = False,
@@ -104,7 +123,6 @@ def serve(
         import uvicorn
 
         from llamaprefix.serve.app import make_app
-        from llamaprefix.serve.bodies import Sampling
         from llamaprefix.serve.gate import GRACE_SECONDS, LOCAL_HOSTS, Rules
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
@@ -129,13 +147,14 @@ def serve(
             "ram": ram,
             "directory": directory and directory.absolute(),
             "disk": disk,
+            "ttl": ttl,
             "shift": shift,
             "overflow": "trim" if trim else "error",
             "deterministic": deterministic,
             "draft": draft,
             "lookahead": lookahead,
         }
-        keys = tuple(api_key or ())
+        tenants = tenants_by_digest(api_key or (), tenant or ())
         sampling = Sampling(
             temperature=temperature,
             top_k=top_k,
@@ -151,12 +170,15 @@ def serve(
             alias=alias,
             mmproj=str(mmproj.absolute()) if mmproj else None,
             chat_template=read_text(chat_template_file) if chat_template_file else None,
-            template_kwargs=_object("--chat-template-kwargs", chat_template_kwargs),
+            template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
             sampling=sampling.sampling(),
+            shared=tuple(each for path in shared_prompt or () for each in _shared(path)),
         )
-        settings = Settings(str(model.absolute()), llama, cache, len(keys), replicas or 1, defaults)
+        settings = Settings(
+            str(model.absolute()), llama, cache, len(set(tenants.values())), replicas or 1, defaults
+        )
         rules = Rules(
-            api_keys=keys,
+            tenants=tenants,
             metrics_key=metrics_key,
             max_body=parse_size("--max-body", max_body or settings.max_body),
             max_queue=max_queue,
@@ -176,7 +198,7 @@ def serve(
         address = f"[{host}]" if ":" in host else host
         url = f"http://{address}:{listener.getsockname()[1]}"
         greeting = (
-            f"Serving {service.model} at {url}/v1, with a picture of the cache at {url}/cache"
+            f"Serving {service.model} at {url}/v1, with an overview of the cache at {url}/cache"
         )
         notes.print(printable(greeting), soft_wrap=True)
         app = make_app(service, rules)
@@ -184,10 +206,16 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _object(option: str, text: str) -> dict[str, Any]:
-    if not isinstance(value := parse_json(option, text), dict):
-        raise ValueError(f"{option} must be a JSON object")
-    return value
+def _shared(path: Path) -> Iterator[Request]:
+    for entry in read_entries(path, as_system=True):
+        try:
+            yield Prompted.model_validate(
+                {"messages": entry.prompt, "tools": entry.tools}
+            ).request()
+        except ValidationError as error:
+            problem = error.errors()[0]
+            field = ".".join(map(str, problem["loc"]))
+            raise ValueError(f"{entry.place}: {field}: {problem['msg']}") from error
 
 
 def _show_request_log() -> None:

@@ -15,7 +15,7 @@ from rich.table import Table
 from llamaprefix.cli.output import failing_as, notes, out, printable
 from llamaprefix.config import parse_size
 from llamaprefix.errors import StoreError
-from llamaprefix.store import upkeep
+from llamaprefix.store import deletion, upkeep
 from llamaprefix.store.directory import Directory
 
 store = typer.Typer(help="Look after a cache directory.", no_args_is_help=True)
@@ -70,9 +70,37 @@ def verify(directory: _Folder) -> None:
 
 
 @store.command()
+def forget(
+    directory: _Folder,
+    namespace: Annotated[str | None, typer.Option(help="As with_cache was given it.")] = None,
+    tenant: Annotated[str | None, typer.Option(help="A tenant of the server: every salt.")] = None,
+) -> None:
+    """Delete all that a namespace has stored, under any model and settings."""
+    if (namespace is None) == (tenant is None):
+        raise typer.BadParameter("give either --namespace or --tenant")
+    with failing_as("can't forget"):
+        opened, unknown = _existing(directory), 0
+        if tenant is None:
+            removed = deletion.clear_namespace(opened, namespace or "")
+        else:
+            removed, unknown = deletion.clear_tenant(opened, tenant)
+    out.print(f"Deleted {removed:,} tokens.")
+    if unknown:
+        out.print(
+            f"{unknown:,} stored namespaces don't say whose they are, and were left. Name one with "
+            "--namespace TENANT/SALT, or empty the store with `store prune --disk 0`.",
+            soft_wrap=True,
+        )
+
+
+@store.command()
 def prune(
     directory: _Folder,
     disk: Annotated[str | None, typer.Option(help="Evict down to this size; 0 empties it.")] = None,
+    ttl: Annotated[
+        float | None,
+        typer.Option(min=0, max=2**32, help="Delete what is unused for so many seconds."),
+    ] = None,
 ) -> None:
     """Remove damaged and stray files, and with --disk the least recently used."""
     with failing_as("can't prune"):
@@ -81,5 +109,7 @@ def prune(
         opened = Directory(directory)
         before = _size(opened)
         upkeep.prune(opened, _reading, budget)
+        if ttl is not None:
+            deletion.expire(opened, ttl)
         after = _size(opened)
     out.print(f"Freed {decimal(max(0, before - after))}; the store has {decimal(after)}.")

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from contextlib import closing
+import itertools
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
-from llamaprefix.cli.options import KeyType, ModelPath
+from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
 from llamaprefix.cli.output import failing_as, notes, out
-from llamaprefix.cli.prompt_files import Entry, read_entries
+from llamaprefix.cli.prompt_files import Entry, read_entries, read_object, read_text
 from llamaprefix.config import CacheConfig
+from llamaprefix.core.sharing import SHARED
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import TEMPLATE_FAULTS, PromptError, StoreError
 from llamaprefix.report import Report
+from llamaprefix.serve.settings import Defaults
+from llamaprefix.serve.tenants import Tenant, tenants_by_digest
 
 _AS_DEPLOYED = "Must be as in the application, or the state is not found"
 _Flag = Annotated[bool, typer.Option(rich_help_panel=_AS_DEPLOYED)]
@@ -40,8 +46,17 @@ def warm(
         typer.Option(min=1, help="The longest prompt. On LongRoPE models, as in the application."),
     ] = 8192,
     n_gpu_layers: int = 0,
+    api_key: ApiKeys = None,
+    tenant: Tenants = None,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="For shared pins, and no namespace.")
+    ] = False,
     namespace: _Text = None,
     chat_format: _Text = None,
+    chat_template_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, rich_help_panel=_AS_DEPLOYED)
+    ] = None,
+    chat_template_kwargs: Annotated[str, typer.Option(rich_help_panel=_AS_DEPLOYED)] = "{}",
     flash_attn: _Flag = False,
     deterministic: _Flag = False,
     type_k: _Type = KeyType.F16,
@@ -52,6 +67,12 @@ def warm(
     """Decode prompts into a cache directory, so that their first request is a hit."""
     with failing_as("can't warm"):
         entries = [entry for path in files for entry in read_entries(path, as_system=system)]
+        tenants = set(tenants_by_digest(api_key or (), tenant or ()).values())
+        namespaces = [SHARED] if shared else _namespaces(tenants, namespace)
+        defaults = Defaults(
+            chat_template=read_text(chat_template_file) if chat_template_file else None,
+            template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
+        )
         llm = Llama(
             model,
             prefix_cache=CacheConfig(
@@ -70,8 +91,9 @@ def warm(
         with closing(llm):
             if llm.prefix_cache is None:
                 raise PromptError("this model's kind of memory is not cached")
-            reports = _warm_all(llm.with_cache(namespace=namespace or ""), entries)
-            _check_stored(llm, namespace or "", entries)
+            prefixes = [_Prefix(entry, defaults, llm) for entry in entries]
+            reports = _warm_all(llm, namespaces, prefixes)
+            _check_stored(llm, namespaces, prefixes)
             size = llm.prefix_cache.stats().disk_bytes
     out.print(
         f"Warmed {len(reports):,} prompts of {sum(r.prompt_tokens for r in reports):,} tokens, "
@@ -80,27 +102,56 @@ def warm(
     )
 
 
-def _warm_all(llm: Llama, entries: list[Entry]) -> list[Report]:
+class _Prefix:
+    """An entry as stock's handler renders it and as the server does, where the two differ."""
+
+    def __init__(self, entry: Entry, defaults: Defaults, llm: Llama) -> None:
+        self.place = entry.place
+        self.forms: list[Tokens] = []
+        served = llm.with_cache()
+        served.chat_handler = defaults.handler()
+        is_for_the_server = defaults != Defaults()
+        try:
+            self._add(served if is_for_the_server else llm, entry)
+        except TEMPLATE_FAULTS as error:
+            raise PromptError(f"{entry.place}: {error}") from error
+        with suppress(*TEMPLATE_FAULTS):
+            self._add(served, entry)
+
+    def _add(self, llm: Llama, entry: Entry) -> None:
+        tokens = llm._renderer().prefix(entry.prompt, entry.tools)
+        if not any(np.array_equal(tokens, form) for form in self.forms):
+            self.forms.append(tokens)
+
+
+def _namespaces(tenants: set[Tenant], namespace: str | None) -> list[str]:
+    """Keys may come from the environment, so a namespace that is named stays as it is."""
+    if namespace is not None or not tenants:
+        return [namespace or ""]
+    return sorted(each.namespace(None) for each in tenants)
+
+
+def _warm_all(llm: Llama, namespaces: list[str], prefixes: list[_Prefix]) -> list[Report]:
+    jobs = [(name, each, form) for name in namespaces for each in prefixes for form in each.forms]
     reports: list[Report] = []
     with Progress(console=notes, transient=True) as bar:
-        task = bar.add_task("Warming", total=len(entries))
+        task = bar.add_task("Warming", total=len(jobs))
         cache = llm.with_cache(
             on_progress=lambda done, total: bar.update(task, completed=len(reports) + done / total)
         ).prefix_cache
-        for entry in entries:
+        for namespace, prefix, tokens in jobs:
             try:
-                reports.append(cache.warm(entry.prompt, tools=entry.tools))
-            except TEMPLATE_FAULTS as error:
-                raise PromptError(f"{entry.place}: {error}") from error
+                reports.append(cache._warm(tokens, None, namespace))
+            except PromptError as error:
+                raise PromptError(f"{prefix.place}: {error}") from error
             cache.flush()
     return reports
 
 
-def _check_stored(llm: Llama, namespace: str, entries: list[Entry]) -> None:
+def _check_stored(llm: Llama, namespaces: list[str], prefixes: list[_Prefix]) -> None:
     """A later prompt may have evicted an earlier one."""
-    writer, renderer = llm._prefix_frames.backend.manager.writer, llm._renderer()
+    writer = llm._prefix_frames.backend.manager.writer
     assert writer is not None
-    for entry in entries:
-        tokens = renderer.prefix(entry.prompt, entry.tools)
-        if writer.disk.find(namespace, tokens).length < len(tokens):
-            raise StoreError(f"{entry.place} does not fit the disk, or --disk, beside the others")
+    for namespace, prefix in itertools.product(namespaces, prefixes):
+        if any(writer.disk.find(namespace, form).length < len(form) for form in prefix.forms):
+            raise StoreError(f"{prefix.place} does not fit the disk, or --disk, beside the others")

@@ -19,6 +19,7 @@ class Handle:
     namespace: str = ""
     store: bool = True
     access: Access = field(default_factory=Access)
+    graft: int | None = None  # the length of the shared pin that it starts from, once that is known
     keys: tuple[int, ...] = ()  # the salted branches that it may enter
     prompt_length: int = 0
     branch: Branch | None = None

@@ -57,6 +57,9 @@ class History:
         if (text := self._texts.pop(namespace, None)) is not None:
             self.nbytes -= _weight(namespace, text)
 
+    def namespaces(self) -> list[str]:
+        return list(self._texts)
+
     def clear(self) -> None:
         self._texts, self.nbytes = {}, 0
 

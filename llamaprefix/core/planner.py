@@ -63,7 +63,7 @@ class Planner:
     def plan(self, handle: Handle, demand: Demand) -> Plan:
         cutout = demand.cutout
         tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, demand.keys)
-        match = self.state.tree.match(handle.namespace, tokens, keys)
+        match = self.state.tree.match(handle.namespace, tokens, keys, handle.graft or 0)
         limit = min(match.length, len(tokens) if cutout else demand.limit)
         route = self._route(handle, match, images.whole(tokens, limit))
 

@@ -56,6 +56,7 @@ class Span:
 
     A child's key is its first token. A *salted* span has a negative key instead, so that only
     a request which knows the key can match it: that is where private and shifted state hangs.
+    sharing.py has the key of a span that is grafted on a shared pin.
     """
 
     namespace: str
@@ -80,6 +81,7 @@ class Span:
     ahead: bool = False  # decoded by lookahead, and not yet reused by a request
 
     used: int = 0  # the number of the last request that passed through
+    dated: float | None = None  # a time just after its last use, once `Expiry` has seen it
     hits: int = 0  # how many requests have matched it
     group: int = 0  # what the policy likens it to, as of that request
     dead: bool = False  # a reply that its own chat went on without
@@ -106,6 +108,12 @@ class Span:
 
     def path(self) -> list[Span]:
         return list(self.ancestry())[::-1]
+
+    def root(self) -> Span:
+        span = self
+        while span.parent is not None:
+            span = span.parent
+        return span
 
     def path_tokens(self) -> Tokens:
         return np.concatenate([NO_TOKENS, *(span.tokens for span in self.path())])

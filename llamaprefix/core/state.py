@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.cells import CellTable
 from llamaprefix.core.memory import Memory
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Tree
@@ -64,8 +65,9 @@ class CacheState:
         most = max(branch.length for branch in branches) + 2 * self.pool.crowd
         return self.table.used > most and self.table.count(b.seq for b in branches) > most
 
-    def open(self, seq: int, namespace: str) -> Branch:
-        branch = self.branches[seq] = Branch(seq, self.tree.root(namespace))
+    def open(self, seq: int, handle: Handle) -> Branch:
+        root = self.tree.root(SHARED if handle.graft else handle.namespace)
+        branch = self.branches[seq] = Branch(seq, root)
         self.tree.hold(branch.tip, seq)
         return branch
 
@@ -93,6 +95,7 @@ class CacheState:
         tip = branch.tip
         private = not handle.store and not tip.private
         is_its_own = tip.used == handle.access.request and tip.ahead == handle.is_lookahead
+        is_its_own &= tip.namespace == handle.namespace
         if not private and is_its_own and tip.can_grow(len(tokens)):
             branch.tip = handle.tip = self.tree.lengthen(tip, tokens)  # most generated tokens
         else:
@@ -134,7 +137,7 @@ class CacheState:
         shifted: bool = False,
     ) -> None:
         start = branch.length
-        tip = self.tree.extend(branch.tip, tokens, branch.seq, salted=private or shifted)
+        tip = self.tree.extend(branch.tip, tokens, branch.seq, handle, salted=private or shifted)
         first = tip
         for first in tip.ancestry():
             touch(first, handle.access)

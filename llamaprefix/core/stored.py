@@ -27,6 +27,7 @@ class Stored:
     checkpoints: tuple[Piece, ...] = ()
     beyond: tuple[int, ...] = ()  # how the last block goes on, where the prompt doesn't
     after: int = 0
+    scope: tuple[str, int] | None = None  # the namespace that was asked, and the graft in it
     as_of: int = 0  # how many parcels this process had written
 
     @property

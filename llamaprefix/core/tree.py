@@ -13,6 +13,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from llamaprefix.core.branch import Handle
+from llamaprefix.core.sharing import SHARED, key_below
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Block, Checkpoint, Span
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 
@@ -48,13 +50,33 @@ class Tree:
             for child in root.children.values():
                 yield from child.subtree()
 
-    def match(self, namespace: str, tokens: Tokens, keys: Sequence[int] = ()) -> Match:
-        """The longest held prefix of `tokens`, entering the salted branches in `keys`."""
+    def tops(self) -> dict[str, list[Span]]:
+        """The first spans of each namespace: under its own root, and grafted on shared pins."""
+        tops: dict[str, list[Span]] = {}
+        stack = list(self.roots.values())
+        while stack:
+            parent = stack.pop()
+            for child in parent.children.values():
+                if parent.parent is None or child.namespace != parent.namespace:
+                    tops.setdefault(child.namespace, []).append(child)
+                if child.namespace == SHARED:
+                    stack.append(child)
+        return tops
+
+    def match(
+        self, namespace: str, tokens: Tokens, keys: Sequence[int] = (), graft: int = 0
+    ) -> Match:
+        """The longest held prefix of `tokens`, entering the salted branches in `keys`.
+
+        `graft` is the length of the shared pin that they start with, if there is one.
+        """
         spans: list[Span] = []
         length, total = 0, len(tokens)
-        span = self.roots.get(namespace)
+        span = self.roots.get(SHARED if graft else namespace)
         while span is not None and length == span.end and length < total:
             key = tokens.item(length)
+            if span.namespace != namespace:
+                key = key_below(span, key, namespace, graft)
             if keys:
                 key = next((salt for salt in keys if salt in span.children), key)
             if (span := span.children.get(key)) is None:
@@ -75,12 +97,16 @@ class Tree:
             span = span.parent
         return span if span.end == position else self._split(span, position)
 
-    def extend(self, tip: Span, tokens: Tokens, seq: int, *, salted: bool = False) -> Span:
+    def extend(
+        self, tip: Span, tokens: Tokens, seq: int, handle: Handle, *, salted: bool = False
+    ) -> Span:
         """Record that `seq`, which ends at `tip`, now holds `tokens` too. Returns its new tip."""
         while len(tokens):
             key = next(_SALTS) if salted else int(tokens[0])
+            if tip.namespace != handle.namespace and not salted:
+                key = key_below(tip, key, handle.namespace, handle.graft or 0)
             if (child := tip.children.get(key)) is None:
-                child = self._add(tip, key, tokens[:BLOCK_TOKENS].copy())
+                child = self._add(tip, key, tokens[:BLOCK_TOKENS].copy(), handle.namespace)
             else:
                 child = self.boundary(child, child.start + common_prefix(child.tokens, tokens))
             child.seqs |= {seq}
@@ -100,7 +126,7 @@ class Tree:
 
     def hold(self, tip: Span, seq: int) -> None:
         """Record that `seq` holds the path to `tip`."""
-        for span in (*tip.ancestry(), self.root(tip.namespace)):
+        for span in (*tip.ancestry(), tip.root()):
             span.seqs |= {seq}
 
     def release(self, tip: Span, seq: int, keep: Span | None) -> None:
@@ -159,6 +185,7 @@ class Tree:
             parent is None
             or parent.parent is None
             or span.key < 0
+            or span.namespace != parent.namespace
             or len(parent.children) > 1
             or parent.checkpoint is not None
             or parent.sealed
@@ -174,8 +201,8 @@ class Tree:
         parent.parent.children[parent.key] = span
         self._retire(parent)
 
-    def _add(self, parent: Span, key: int, tokens: Tokens) -> Span:
-        span = Span(parent.namespace, parent, key, tokens, parent.end, parent.end + len(tokens))
+    def _add(self, parent: Span, key: int, tokens: Tokens, namespace: str) -> Span:
+        span = Span(namespace, parent, key, tokens, parent.end, parent.end + len(tokens))
         span.private, span.approximate = parent.private, parent.approximate
         parent.children[key] = span
         self.span_count += 1

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from llamaprefix.cache.expiry import Expiry
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.config import CacheConfig
 from llamaprefix.core import images
@@ -73,6 +74,7 @@ class Backend:
         self._logits_all = logits_all
         self._decoded_uncached = 0
         self._watch = Watch()
+        self._expiry = Expiry(self.manager, config.ttl, self.forget_text) if config.ttl else None
         atexit.register(self._at_exit)
 
     def close(self, then: Callable[[], None]) -> None:
@@ -84,6 +86,7 @@ class Backend:
         elif (
             self.manager.lock.is_held_here()
             or self.loop.is_own_thread()
+            or (self._expiry is not None and self._expiry.thread is threading.current_thread())
             or (writer is not None and writer.is_writing_here())
         ):  # a signal handler or a finalizer has interrupted work that closing must wait for
             threading.Thread(target=self.close, args=[then], daemon=False).start()
@@ -104,6 +107,8 @@ class Backend:
         self._finish_writing()
 
     def _finish_writing(self) -> None:
+        if self._expiry is not None:
+            self._expiry.stop()
         if (writer := self.manager.writer) is not None:
             try:
                 with contextlib.suppress(ClosedError):

@@ -90,6 +90,8 @@ class Llama(Views):
         )
         if config is None or kwargs.get("vocab_only"):
             super().__init__(os.fspath(model_path), **kwargs)
+            if config is not None:
+                self.tokenizer_ = kwargs.get("tokenizer") or CheckedTokenizer(self, loaded.lifetime)
             return
 
         loader = loaded.loader = Loader(os.fspath(model_path), config, kwargs)
@@ -108,7 +110,7 @@ class Llama(Views):
             )
             loaded.backend = self._prefix_frames.backend = backend
             tokenizer.prepare()
-            self.tokenizer_ = kwargs.get("tokenizer") or tokenizer
+        self.tokenizer_ = kwargs.get("tokenizer") or tokenizer
 
     @property
     def prefix_cache(self) -> PrefixCache | Any:

@@ -30,6 +30,7 @@ from llamaprefix.store import weights
 from llamaprefix.store.addresses import digest
 from llamaprefix.store.directory import Directory
 from llamaprefix.store.disk import DiskTier
+from llamaprefix.store.models import Model
 
 log = logging.getLogger("llamaprefix")
 
@@ -141,6 +142,13 @@ class Loader:
             deterministic=self._config.deterministic,
             whole_sequences=isinstance(memory, WholeSequences),
         )
-        key = digest(facts, *(digest(*weights.hash_files(self._directory, f)) for f in self._files))
-        budget = parse_size("disk", self._config.disk)
-        return DiskTier(self._directory, key, ascii(Path(llm.model_path).name)[1:-1], budget)
+        files = tuple(digest(*weights.hash_files(self._directory, each)) for each in self._files)
+        model = Model(ascii(Path(llm.model_path).name)[1:-1], files, facts)
+        disk = DiskTier(self._directory, model, parse_size("disk", self._config.disk))
+        for differences in disk.other_settings(identity.USUAL):
+            logging.getLogger("llamaprefix.misses").warning(
+                "%s has state of this model only under other settings: %s",
+                self._directory.folder.parent,
+                identity.explain(facts, differences),
+            )
+        return disk

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.config import require_flag
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.errors import ConfigError
 from llamaprefix.report import Report
 
@@ -28,6 +29,8 @@ class Options:
     def __post_init__(self) -> None:
         if not isinstance(self.namespace, str):
             raise ConfigError(f"namespace must be a string, not {self.namespace!r}")
+        if self.namespace == SHARED:
+            raise ConfigError(f"the namespace {self.namespace!r} is reserved")
         require_flag("reuse", self.reuse)
         require_flag("store", self.store)
         for name in ("on_report", "on_progress"):

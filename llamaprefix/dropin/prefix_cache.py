@@ -8,16 +8,18 @@ from typing import Any
 
 from llamaprefix.cache.audit import audit_engine, audit_records, require
 from llamaprefix.cache.drawing import draw
-from llamaprefix.cache.forgetting import forget, forget_all
+from llamaprefix.cache.forgetting import forget, forget_all, forget_tenant
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.chat.renderer import PromptLike, Renderer, Tools
+from llamaprefix.config import require_flag
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.options import Options
-from llamaprefix.errors import ContextOverflow, EmptyPromptError, PromptError
+from llamaprefix.errors import ConfigError, ContextOverflow, EmptyPromptError, PromptError
 from llamaprefix.insight.picture import Picture
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Cell, Report, Score, Stats
@@ -73,16 +75,19 @@ class PrefixCache:
 
     def warm(self, prompt: PromptLike, *, tools: Tools = None) -> Report:
         """Decode ahead of need."""
-        request = self._warm_up(prompt, tools)
-        upkeep.warm(self._backend.loop, request, on_progress=self._options.on_progress)
-        return request.report(_chat(prompt, tools))
+        return self._warm(prompt, tools, self._namespace)
 
-    def pin(self, prompt: PromptLike, *, tools: Tools = None) -> Pin:
-        """Warm, and keep the prefix in some tier until every pin on it is released."""
-        request, manager = self._warm_up(prompt, tools), self._manager
-        prefix = manager.call(
-            lambda: manager.pins.add(self._namespace, request.tokens, request.images)
-        )
+    def pin(self, prompt: PromptLike, *, tools: Tools = None, shared: bool = False) -> Pin:
+        """Warm, and keep the prefix in some tier until every pin on it is released.
+
+        A `shared` pin serves every namespace. Only the instance itself can make one.
+        """
+        require_flag("shared", shared)
+        if shared and not self._options.is_root:
+            raise ConfigError("only the instance itself can share a pin, not a with_cache of it")
+        namespace = SHARED if shared else self._namespace
+        request, manager = self._warm_up(prompt, tools, namespace), self._manager
+        prefix = manager.call(lambda: manager.pins.add(namespace, request.tokens, request.images))
         pin = Pin(manager, prefix)
         try:
             if not manager.change(prefix.is_kept):
@@ -117,16 +122,16 @@ class PrefixCache:
         """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
         prefix = _not_empty(self._renderer().prefix(prompt, tools))
         self._backend.forget_text()
-        return forget(self._manager, self._namespace, prefix)
+        removed = forget(self._manager, self._namespace, prefix)
+        return removed + (forget(self._manager, SHARED, prefix) if self._options.is_root else 0)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
-        self._backend.epoch += 1
-        self._backend.forget_text()
         if self._options.is_root:
+            self._forget_outside()
             forget_all(self._manager)
         else:
-            forget(self._manager, self._namespace, NO_TOKENS)
+            self._clear_namespace()
 
     def flush(self) -> bool:
         """Wait until all that is held is on disk. False means that some could not be written."""
@@ -191,17 +196,40 @@ class PrefixCache:
     def picture(self, *, text: bool = False) -> Picture:
         """The tree of conversations in memory: all on the instance itself, else the namespace's."""
         is_root, own = self._options.is_root, self._namespace
-        return self._picture(lambda name: name if is_root or name == own else None, text=text)
+        return self._picture(
+            lambda name: name if is_root or name == own else None, text=text, sees_all=is_root
+        )
 
-    def _picture(self, name_of: Callable[[str], str | None], *, text: bool) -> Picture:
-        return self._manager.read(lambda: draw(self._manager, name_of, text=text))
+    def _clear_namespace(self) -> int:
+        self._forget_outside()
+        return forget(self._manager, self._namespace, NO_TOKENS)
 
-    def _warm_up(self, prompt: PromptLike, tools: Tools) -> Request:
+    def _clear_tenant(self, tenant: str) -> tuple[int, int]:
+        self._forget_outside()
+        return forget_tenant(self._manager, tenant)
+
+    def _forget_outside(self) -> None:
+        self._backend.epoch += 1
+        self._backend.forget_text()
+
+    def _picture(
+        self, name_of: Callable[[str], str | None], *, text: bool, sees_all: bool
+    ) -> Picture:
+        return self._manager.read(
+            lambda: draw(self._manager, name_of, text=text, sees_all=sees_all)
+        )
+
+    def _warm(self, prompt: PromptLike, tools: Tools, namespace: str) -> Report:
+        request = self._warm_up(prompt, tools, namespace)
+        upkeep.warm(self._backend.loop, request, on_progress=self._options.on_progress)
+        return request.report(_chat(prompt, tools))
+
+    def _warm_up(self, prompt: PromptLike, tools: Tools, namespace: str) -> Request:
         renderer = self._renderer()
         tokens = _not_empty(renderer.prefix(prompt, tools))
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
-        request = upkeep.warm_up(Handle(self._namespace), tokens, renderer.images)
+        request = upkeep.warm_up(Handle(namespace), tokens, renderer.images)
         request.prompt = Prompt(is_warm_up=True, may_shift=False)
         request.cancel = self._options.cancel
         return request

@@ -1,4 +1,4 @@
-"""Stock's tokenizer, made safe after `close()` and for bad ids, and spared repeated work.
+"""Stock's tokenizer, made safe after `close()`, for bad ids and for long runs, and made quicker.
 
 Stock tokenizes a chat's whole history for every turn. Here that costs little more than what is new.
 """
@@ -20,6 +20,7 @@ from llamaprefix import forking
 from llamaprefix.core.images import FIRST_ID, LAST_PLACED
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.engine.runs import Runs
 from llamaprefix.engine.segments import piece_of, safe_cuts, segments
 from llamaprefix.engine.validation import as_tokens
 
@@ -33,6 +34,7 @@ class CheckedTokenizer(LlamaTokenizer):
         self._lifetime = lifetime
         self._n_vocab = llm.n_vocab()
         self._bos = llm.token_bos()
+        self._runs = Runs(llm.metadata)
         self._pieces: tuple[dict[int, bytes], ...] = ({}, {})  # without and with special tokens
         self._reply_pieces: dict[int, bytes | None] = {}
         self._memo: LRUCache[tuple[str, bytes], array[int]] = LRUCache(
@@ -41,7 +43,7 @@ class CheckedTokenizer(LlamaTokenizer):
         self._lock = forking.fork_safe_lock()
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = True) -> list[int]:
-        return self._lifetime.use(super().tokenize, text, add_bos, special)
+        return self._lifetime.use(self._tokenize, text, add_bos, special)
 
     def tokenize_long(self, text: bytes, add_bos: bool, namespace: str | None) -> list[int]:
         """As `tokenize`. Segments are remembered within `namespace`, unless that is None."""
@@ -86,6 +88,13 @@ class CheckedTokenizer(LlamaTokenizer):
         texts = (part[part < FIRST_ID].tolist() for part in parts)
         return b"[image]".join(self.detokenize(text, special=True) for text in texts)
 
+    def turns(self, tokens: Tokens) -> list[bytes]:
+        """The text between control tokens."""
+        distinct = set(tokens[tokens < FIRST_ID].tolist())
+        controls = [token for token in distinct if not self.detokenize([token])]
+        first, *rest = np.split(tokens, np.flatnonzero(np.isin(tokens, controls)))
+        return [self.octets(first), *(self.octets(part[1:]) for part in rest)]
+
     def ends_a_turn(self, tokens: Tokens) -> bool:
         distinct = set(tokens[tokens < FIRST_ID].tolist())
         return self._lifetime.use(lambda: None in map(self.piece_of_reply, distinct))
@@ -104,6 +113,14 @@ class CheckedTokenizer(LlamaTokenizer):
                 pieces[token] = piece_of(self._model.vocab, token, special)
             return b"".join(map(pieces.__getitem__, tokens))
 
+    def _tokenize(self, text: bytes, add_bos: bool, special: bool) -> list[int]:
+        tokenize: Callable[[bytes, bool, bool], list[int]] = self._model.tokenize
+        if not isinstance(text, bytes) or len(parts := self._runs.cut(text)) == 1:
+            return tokenize(text, add_bos, special)
+        ids = [token for part in parts for token in tokenize(part, False, special)]
+        edges, n_before = tokenize(b"", add_bos, special), int(self._model.add_bos_token())
+        return [*edges[:n_before], *ids, *edges[n_before:]]
+
     def _tokenize_long(self, text: bytes, add_bos: bool, namespace: str | None) -> list[int]:
         if not self._cuts or (add_bos and self._model.add_eos_token()):
             return self.tokenize(text, add_bos)
@@ -117,7 +134,7 @@ class CheckedTokenizer(LlamaTokenizer):
         with self._lock:
             ids = None if namespace is None else self._memo.get(key)
         if ids is None:
-            ids = array("i", self._model.tokenize(segment, add_bos=False, special=True))
+            ids = array("i", self._tokenize(segment, add_bos=False, special=True))
             if namespace is not None and len(ids) < _MEMO_BYTES // 8:
                 with self._lock:
                     self._memo[key] = ids

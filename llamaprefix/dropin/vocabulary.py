@@ -24,17 +24,17 @@ class Vocabulary(StockLlama):
                 os.fspath(model_path), vocab_only=True, chat_format=chat_format, verbose=False
             )
         self.reader = CheckedTokenizer(self, Lifetime())
-        self.namespace = ""
+        self.namespace: str | None = ""
 
     def renderer(
         self,
         n_ctx: int,
-        namespace: str = "",
+        namespace: str | None = "",
         *,
         trims: bool = False,
         handler: Prompter | None = None,
     ) -> Renderer:
-        """It remembers tokenized text for that namespace alone."""
+        """It remembers tokenized text for that namespace alone, and with None not at all."""
         view = object.__new__(_View)
         vars(view).update(vars(self), namespace=namespace, owner=self, chat_handler=handler)
         return Renderer(view, n_ctx, trims=trims)
@@ -43,7 +43,7 @@ class Vocabulary(StockLlama):
         return classify(self._model.model, has_weights=False)
 
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        if special:
+        if special and self.namespace is not None:
             return self.reader.tokenize_long(text, add_bos, self.namespace)
         return self.reader.tokenize(text, add_bos, special)
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llama_cpp
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.engine.settings import original_context
+from llamaprefix.engine.upstream import TESTED
 
 _SETTINGS = (
     "attention_type",
@@ -28,6 +28,18 @@ _SETTINGS = (
     "yarn_orig_ctx",
 )
 _VARIABLES = ("LLAMA_ATTN_ROT_DISABLE", "LLAMA_MOE_RANDOM_ROUTING")
+_KNOWN_AS = {
+    "flash_attn_type": "flash_attn",
+    "engine": "llama-cpp-python",
+    "overrides": "kv_overrides",
+}
+_TYPES = (api.GGML_TYPE_F16, api.GGML_TYPE_Q8_0, api.GGML_TYPE_Q4_0)
+USUAL: dict[str, Sequence[Any]] = {  # values, for a store that doesn't say what its facts are
+    "flash_attn_type": (0, 1),
+    "type_k": _TYPES,
+    "type_v": _TYPES,
+    "engine": [[release, api.LLAMA_STATE_SEQ_VERSION, sys.byteorder] for release in TESTED],
+}
 
 
 def describe(
@@ -38,7 +50,7 @@ def describe(
     *,
     deterministic: bool,
     whole_sequences: bool,
-) -> bytes:
+) -> dict[str, Any]:
     original = original_context(api.llama_get_model(ctx))
     facts = {name: getattr(params, name) for name in _SETTINGS} | {
         "engine": [llama_cpp.__version__, api.LLAMA_STATE_SEQ_VERSION, sys.byteorder],
@@ -49,5 +61,22 @@ def describe(
         # Bits are the same only on the same kernels.
         "deterministic": deterministic and api.llama_print_system_info().decode(),
     }
-    facts |= {"whole_sequences": True} if whole_sequences else {}
-    return json.dumps(facts, sort_keys=True).encode()
+    return facts | ({"whole_sequences": True} if whole_sequences else {})
+
+
+def explain(ours: Mapping[str, Any], differences: Mapping[str, Any] | None) -> str:
+    """How other state's facts differ from `ours`, in the names that a user sets them by."""
+    if not differences:
+        return "the weights, an adapter or an unusual setting differs"
+
+    def told(name: str, value: Any) -> str:
+        if name == "engine" and isinstance(value, list) and value:
+            value = value[0]
+        is_switch = name in ("flash_attn_type", "deterministic")
+        return ascii(bool(value) if is_switch else value)[:60]
+
+    return "; ".join(
+        f"{_KNOWN_AS.get(name, ascii(name)[1:-1])} is {told(name, value)} there and "
+        f"{told(name, ours.get(name))} here"
+        for name, value in differences.items()
+    )

@@ -25,6 +25,7 @@ from llamaprefix import forking
 from llamaprefix.core import images
 from llamaprefix.engine import openmp, upstream
 from llamaprefix.engine.batch import pointer
+from llamaprefix.engine.runs import LONGEST_RUN, LONGEST_SPACE, Runs
 from llamaprefix.errors import ConfigError, EngineError, PromptError
 
 Use = Callable[[Callable[[], Any]], Any]  # runs work while the model stays open
@@ -52,6 +53,7 @@ class Projector:
         self.ctx = ctx
         self.marker: str = self.mtmd.mtmd_default_marker().decode()
         self._use = use
+        self._runs = Runs(llm.metadata)
         self._width = api.llama_model_n_embd_inp(llm.model)
         self._encoding = forking.fork_safe_lock()
         with Path(path).open("rb") as file:
@@ -107,7 +109,13 @@ class Projector:
         return embedding
 
     def _tokenize(self, text: Any, bitmaps: Sequence[Any]) -> list[int]:
-        mtmd = self.mtmd
+        mtmd, given = self.mtmd, text._obj
+        address = ctypes.c_void_p.from_buffer(given, type(given).text.offset)
+        if len(self._runs.cut(ctypes.string_at(address, given.text_len))) > 1:
+            raise PromptError(
+                f"beside an image, text may have at most {LONGEST_RUN:,} letters or signs in a "
+                f"row, and {LONGEST_SPACE:,} spaces or digits"
+            )
         for index, bitmap in enumerate(bitmaps):
             mtmd.mtmd_bitmap_set_id(bitmap, b"%d" % index)
         chunks = mtmd.mtmd_input_chunks_init()

@@ -10,7 +10,7 @@ from typing import Protocol
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.insight import places
-from llamaprefix.insight.overlap import Overlap, likeliest, overlap
+from llamaprefix.insight.overlap import Overlap, is_reordered, likeliest, overlap
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Reason, Report
 
@@ -24,6 +24,7 @@ _LOOK_BACK = 256  # characters
 class Reader(Protocol):
     def text(self, tokens: Tokens) -> str: ...
     def octets(self, tokens: Tokens) -> bytes: ...
+    def turns(self, tokens: Tokens) -> list[bytes]: ...
     def ends_a_turn(self, tokens: Tokens) -> bool:
         """Whether any of the tokens does."""
 
@@ -91,15 +92,23 @@ def _of_parting(evidence: Evidence, matched: int, paths: list[Tokens], chat: Cha
     message = None if index is None else chat.messages[index]
     is_reply = places.field_of(message, "role") == "assistant"
     is_repeat = common.together >= _LEAST_REPEAT and common.tokens >= common.ours
+    is_moved = common.tokens >= _LEAST_REPEAT and is_reordered(ours, theirs)
+    is_in_tools = not is_reply and places.is_in_tools(chat, shared + our_text, len(shared))
     before, lost = shared[-_LOOK_BACK:], common.tokens
 
     if _is_same_text(reader, ours, theirs):
         cause, lost = Cause.RETOKENIZED, max(lost, min(len(ours), len(theirs), _SAME_TEXT))
-    elif is_repeat and places.are_tools_reordered(chat, before + our_text, before + their_text):
+    elif (
+        is_repeat
+        and not is_reply
+        and places.are_tools_reordered(chat, before + our_text, before + their_text)
+    ):
         cause, index = Cause.REORDERED_TOOLS, None
+    elif is_moved and not is_reply and not is_in_tools:
+        cause = Cause.REORDERED_PASSAGES
     elif is_repeat and _is_cut(reader, ours, theirs, common, is_chat=bool(chat.messages)):
         cause = Cause.TRIMMED_HISTORY
-    elif is_repeat and places.is_in_tools(chat, shared + our_text, len(shared)):
+    elif is_repeat and is_in_tools:
         cause, index = Cause.CHANGED_TOOLS, None
     elif is_reply and places.was_written(message, shared[start:] + _rest_of_turn(reader, theirs)):
         cause, lost = Cause.REWRITTEN_HISTORY, max(lost, 1)

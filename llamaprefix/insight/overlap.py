@@ -12,6 +12,7 @@ from llamaprefix.core.tokens import Tokens
 
 GRAM = 12  # shorter repeats are chance, or a template's markup
 _SAMPLES = 16
+_LEAST_MOVED = 16  # grams
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -56,6 +57,22 @@ def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
     move = max(int(distinct[counts.argmax()]), int(moves[0]), key=lambda each: len(alike(each)))
     moved, covered = alike(move), np.count_nonzero(np.convolve(is_repeat, np.ones(GRAM, np.int8)))
     return Overlap(int(covered), len(moved) + GRAM - 1, int(moved[0]), int(moved[0]) + move)
+
+
+def is_reordered(ours: Tokens, theirs: Tokens) -> bool:
+    """Whether one stretch comes before another in ours, and after it in theirs."""
+    if min(len(ours), len(theirs)) < GRAM:
+        return False
+    once = []
+    for tokens in (ours, theirs):  # what a text repeats has no one place
+        grams, places, counts = np.unique(_grams(tokens), return_index=True, return_counts=True)
+        once.append((grams[counts == 1], places[counts == 1]))
+    (our_grams, our_places), (their_grams, their_places) = once
+    _, in_ours, in_theirs = np.intersect1d(our_grams, their_grams, return_indices=True)
+    places = their_places[in_theirs][np.argsort(our_places[in_ours])]
+    overtaken = np.count_nonzero(places < np.maximum.accumulate(places))
+    overtaking = np.count_nonzero(places[::-1] > np.minimum.accumulate(places[::-1]))
+    return bool(min(overtaken, overtaking) >= _LEAST_MOVED)
 
 
 def _grams(tokens: Tokens) -> NDArray[np.uint64]:

@@ -20,7 +20,7 @@ class Row:
     tokens: int = 0
     tiers: tuple[str, ...] = ()
     pinned: bool = False
-    hits: int = 0
+    hits: int | None = None  # None where the use is not the viewer's to know
     idle_seconds: float | None = None
     text: str = ""
 
@@ -28,7 +28,8 @@ class Row:
         if not self.tokens:
             return "", "", "", ""
         tiers = ", ".join((*self.tiers, *(["pinned"] if self.pinned else [])))
-        return f"{self.tokens:,}", tiers, f"{self.hits:,}", _ago(self.idle_seconds)
+        use = ("", "") if self.hits is None else (f"{self.hits:,}", _ago(self.idle_seconds))
+        return f"{self.tokens:,}", tiers, *use
 
 
 def _ago(seconds: float | None) -> str:

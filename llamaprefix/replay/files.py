@@ -3,55 +3,104 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
+import io
 import json
-from collections.abc import Iterator
+import re
+import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ijson  # type: ignore[import-untyped]
 
 MOST_LINE_BYTES = 64 * 1024**2
+_HEAD_BYTES = 4096
+_OPENS_MANY_LINES = re.compile(rb"\s*\[[ \t]*[\r\n]")
+_OPENS_JSON = re.compile(r"\s*(\{|\[\s*[\[{])")
+
+OnError = Callable[[ValueError], None]
+
+
+def stop_at(error: ValueError) -> None:
+    raise error
+
+
+class Foreign(ValueError):
+    """An entry of a log is of some other kind, and is no damaged one of ours."""
 
 
 def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """The place and the value of each line that is not blank, one at a time."""
-    count = 0
     with path.open("rb") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), b""), 1):
-            place = f"{path}, line {number}"
-            if len(line) > MOST_LINE_BYTES:
-                raise ValueError(f"{place} is longer than {MOST_LINE_BYTES:,} bytes")
-            for part in as_text(place, line).split("\r"):  # a lone CR ends a line too
-                if part.strip():
-                    count += 1
-                    yield place, parse_json(place, part)
-    if not count:
-        raise ValueError(f"{path} is empty")
+        yield from _lines(file, str(path), stop_at)
 
 
-def json_values(path: Path) -> Iterator[tuple[str, Any]]:
-    """As `json_lines`, but a file may also be an array, and a .json have values of many lines."""
-    with path.open("rb") as file:
-        opens_array = file.readline(64).removeprefix(codecs.BOM_UTF8).strip() == b"["
-    if path.suffix.lower() != ".json" and not opens_array:
-        yield from json_lines(path)
-        return
-    number = 0
-    with path.open("rb") as file:
-        head = file.read(4096)
-        as_text(str(path), head[:3] if head.startswith(codecs.BOM_UTF8) else head[:2])
+def json_values(path: Path, on_error: OnError = stop_at) -> Iterator[tuple[str, Any]]:
+    """As `json_lines`, but a file may also be an array, and a .json have values of many lines.
+
+    "-" is the standard input. If `on_error` returns, the bad line is passed over.
+    """
+    is_stdin = str(path) == "-"
+    with contextlib.nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as source:
+        name, head = "stdin" if is_stdin else str(path), source.read(_HEAD_BYTES)
         body = head.removeprefix(codecs.BOM_UTF8)
-        file.seek(len(head) - len(body))
-        prefix = "item" if body.lstrip().startswith(b"[") else ""
-        try:
-            values = ijson.items(file, prefix, multiple_values=True)  # use_float refuses 2**63
-            for number, value in enumerate(values if body.strip() else (), 1):
-                yield f"{path}, item {number}", json.loads(json.dumps(value, default=float))
-        except (ijson.JSONError, ValueError, RecursionError) as error:
-            cause = str(error).partition("\n")[0]
-            raise ValueError(f"{path}, item {number + 1} is not valid JSON: {cause}") from error
+        file = io.BufferedReader(_Joined(body, source))
+        if path.suffix.lower() == ".json" or _OPENS_MANY_LINES.match(body):
+            as_text(name, body[:2])
+            yield from _items(file, name, is_array=body.lstrip().startswith(b"["))
+        else:
+            yield from _lines(file, name, on_error)
+
+
+class _Joined(io.RawIOBase):
+    """A stream with its head put back, since a pipe can't seek."""
+
+    def __init__(self, head: bytes, rest: BinaryIO) -> None:
+        self._head = io.BytesIO(head)
+        self._rest = rest
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._head.read(len(buffer)) or self._rest.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+
+def _lines(file: BinaryIO, name: str, on_error: OnError) -> Iterator[tuple[str, Any]]:
+    is_empty = True
+    for number, line in enumerate(iter(lambda: file.readline(MOST_LINE_BYTES + 1), b""), 1):
+        place = f"{name}, line {number}"
+        if len(line) > MOST_LINE_BYTES:
+            raise ValueError(f"{place} is longer than {MOST_LINE_BYTES:,} bytes")
+        for part in filter(bytes.strip, line.removeprefix(codecs.BOM_UTF8).split(b"\r")):
+            is_empty, text = False, None
+            try:
+                value = parse_json(place, text := as_text(place, part))
+            except ValueError as error:
+                is_prose = text is not None and not _OPENS_JSON.match(text)
+                on_error(Foreign(str(error)) if is_prose else error)
+            else:
+                yield place, value
+    if is_empty:
+        raise ValueError(f"{name} is empty")
+
+
+def _items(
+    file: io.BufferedReader[_Joined], name: str, *, is_array: bool
+) -> Iterator[tuple[str, Any]]:
+    number = 0
+    try:  # use_float would refuse 2**63
+        values = ijson.items(file, "item" if is_array else "", multiple_values=True)
+        for number, value in enumerate(values if file.peek().strip() else (), 1):
+            yield f"{name}, item {number}", json.loads(json.dumps(value, default=float))
+    except (ijson.JSONError, ValueError, RecursionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"{name}, item {number + 1} is not valid JSON: {cause}") from error
     if not number:
-        raise ValueError(f"{path} is empty")
+        raise ValueError(f"{name} is empty")
 
 
 def as_text(place: str, data: bytes) -> str:

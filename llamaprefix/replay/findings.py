@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from llamaprefix.cache.reporting import Prompt
+from llamaprefix.chat.media import without_images
+from llamaprefix.chat.prompter import Prompter
 from llamaprefix.core.branch import Handle
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.vocabulary import Vocabulary
@@ -61,7 +63,6 @@ class Replay:
         self._vocabulary = vocabulary
         self._memory = vocabulary.kind_of_memory()
         costs = Costs(TOKEN_BYTES, _CHECKPOINT_TOKENS * TOKEN_BYTES)
-        self._renderer = vocabulary.renderer(MOST_TOKENS + 1)
         self._loop = null_loop(
             self._memory, costs, MOST_TOKENS, capacity * TOKEN_BYTES, vocabulary.reader, n_ctx
         )
@@ -87,17 +88,21 @@ class Replay:
         self._loop.release(handle)
 
     def _request(self, logged: Logged) -> tuple[Request, list[int]]:
-        renderer, shaping = self._renderer, {"tools": logged.tools}
-        tokens, _ = renderer.request(logged.prompt, logged.tools)
+        renderer = self._vocabulary.renderer(MOST_TOKENS + 1, handler=Prompter(logged.options))
+        chat, shaping = logged.prompt, {"tools": logged.tools}
+        chat = without_images(chat) if logged.is_chat else chat
+        tokens, _ = renderer.request(chat, logged.tools)
         reply = self._vocabulary.reader.tokenize(logged.reply.encode(), add_bos=False)
         if not 0 < len(tokens) <= MOST_TOKENS - len(reply):
             raise ValueError(f"a request must have from 1 to {MOST_TOKENS:,} tokens")
         if logged.tools and logged.is_chat and self.findings.renders_tools is None:
-            without = renderer.render(logged.prompt, {})
+            without = renderer.render(chat, {})
             self.findings.renders_tools = not np.array_equal(tokens, without)
         unstable = None
         if logged.is_chat and self._memory.needs_checkpoints:
-            unstable = renderer.unstable_length(logged.prompt, shaping)
-        prompt = Prompt(stable=0 if unstable is None else len(tokens) - unstable)
-        handle = Handle(logged.namespace)
-        return Request(handle=handle, tokens=tokens, limit=len(tokens) - 1, prompt=prompt), reply
+            unstable = renderer.unstable_length(chat, shaping)
+        prompt = Prompt(
+            reuse=logged.reuse, stable=0 if unstable is None else len(tokens) - unstable
+        )
+        handle, limit = Handle(logged.namespace, logged.store), (len(tokens) - 1) * logged.reuse
+        return Request(handle=handle, tokens=tokens, limit=limit, prompt=prompt), reply

@@ -1,16 +1,24 @@
-"""A log of OpenAI-style requests, read one at a time."""
+"""A log of requests in any of the server's protocols, read one at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llamaprefix.chat.messages import for_template, one_prompt
-from llamaprefix.replay.files import chat_in, json_values, parse_json
+from pydantic import ValidationError
 
-_WRAPPERS = ("request", "body")
+from llamaprefix.chat.messages import for_template, one_prompt
+from llamaprefix.chat.options import ChatOptions
+from llamaprefix.replay.files import Foreign, OnError, chat_in, json_values, parse_json, stop_at
+from llamaprefix.serve.protocols.chat import Chat
+from llamaprefix.serve.protocols.messages import Messages
+from llamaprefix.serve.protocols.responses import Responses
+from llamaprefix.serve.refusal import Refusal
+
+_WRAPPERS = ("request", "body", "params")
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
 
 
 @dataclass(frozen=True)
@@ -21,29 +29,66 @@ class Logged:
     tools: Any = None
     namespace: str = ""
     reply: str = ""  # if the log has it
+    options: ChatOptions = field(default_factory=ChatOptions)
+    reuse: bool = True
+    store: bool = True
 
 
-def read_log(path: Path, *, transcripts: bool) -> Iterator[Logged]:
-    """Raises `ValueError` with the place and the cause."""
-    for place, value in json_values(path):
-        request = _request(place, value)
-        yield from _turns(request) if transcripts and request.is_chat else [request]
+def read_log(path: Path, *, transcripts: bool, on_error: OnError = stop_at) -> Iterator[Logged]:
+    """`on_error` gets a `ValueError` with the place and the cause of each bad entry."""
+    for place, value in json_values(path, on_error):
+        try:
+            request = _request(place, value)
+        except ValueError as error:
+            on_error(error)
+        else:
+            yield from _turns(request) if transcripts and request.is_chat else [request]
 
 
 def _request(place: str, value: Any) -> Logged:
     body = _unwrapped(place, {"messages": value} if isinstance(value, list) else value)
-    if not isinstance(body, dict) or not (body.get("messages") or body.get("prompt")):
-        raise ValueError(f"{place} must be an object with 'messages' or 'prompt'")
-    for name, kind, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
-        if not isinstance(body.get(name), kind | None):
+    if not isinstance(body, dict) or not any(map(body.get, ("messages", "prompt", "input"))):
+        kind = Foreign if isinstance(body, dict) else ValueError
+        raise kind(f"{place} must be an object with 'input', 'messages' or 'prompt'")
+    for name, expected, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
+        if not isinstance(body.get(name), expected | None):
             raise ValueError(f"{place}: '{name}' must be {noun}")
-    prompt, tools = one_prompt(body.get("prompt")), None
-    if is_chat := bool(body.get("messages")):
-        messages, tools = chat_in(place, body, first=0)  # as a diagnosis numbers them
-        prompt = _for_template(place, messages)
-    namespace = body.get("cache_salt") or ""
-    response = value.get("response") if isinstance(value, dict) else None
-    return Logged(place, prompt, is_chat, tools, namespace, _reply(place, response))
+    reply = _reply(place, value.get("response") if isinstance(value, dict) else None)
+    logged = Logged(place, None, True, namespace=body.get("cache_salt") or "", reply=reply)
+    if not (body.get("messages") or body.get("input")):
+        return replace(logged, prompt=one_prompt(body["prompt"]), is_chat=False)
+    protocol = Responses if body.get("input") else Messages if _is_anthropics(body) else Chat
+    try:
+        asked = protocol.model_validate(body).request()
+    except (ValueError, Refusal) as error:
+        if protocol is not Chat:
+            raise ValueError(f"{place}: {_problem(error)}") from error
+        messages, tools = chat_in(place, body, first=0)  # the library takes more than the server
+        return replace(logged, prompt=_for_template(place, messages), tools=tools)
+    kept = {name: getattr(asked, name) for name in ("tools", "options", "reuse", "store")}
+    return replace(logged, prompt=asked.messages, **kept)
+
+
+def _is_anthropics(body: dict[str, Any]) -> bool:
+    """A body with none of these marks means the same in both protocols."""
+
+    def dicts(value: Any) -> list[dict[str, Any]]:
+        return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+
+    blocks = (block for each in dicts(body["messages"]) for block in dicts(each.get("content")))
+    return (
+        "system" in body
+        or "thinking" in body
+        or any("input_schema" in tool for tool in dicts(body.get("tools")))
+        or any(block.get("type") in _ANTHROPIC_BLOCKS for block in blocks)
+    )
+
+
+def _problem(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    return error.message if isinstance(error, Refusal) else str(error)
 
 
 def _for_template(place: str, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -62,6 +107,8 @@ def _reply(place: str, response: Any) -> str:
             return text
         case str(text) | {"content": str(text)} | {"message": {"content": str(text)}}:
             return text
+        case {"content": list(parts)} | {"output": [*_, {"content": list(parts)}]}:
+            return "".join(str(part.get("text", "")) for part in parts if isinstance(part, dict))
     return ""
 
 

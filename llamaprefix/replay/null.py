@@ -38,6 +38,9 @@ class _Wordless:
     def octets(self, tokens: Tokens) -> bytes:
         return b""
 
+    def turns(self, tokens: Tokens) -> list[bytes]:
+        return []
+
     def ends_a_turn(self, tokens: Tokens) -> bool:
         return False
 

@@ -11,13 +11,15 @@ from llamaprefix.scheduler.request import Request
 
 
 def look_up(manager: KVCacheManager, request: Request) -> None:
-    """Ask the index what it has of the prompt, beyond what memory seems to hold."""
+    """Find the shared pin that the prompt starts with, and what the disk has beyond memory."""
+    if request.handle.graft is None or request.prompt is not None:
+        request.handle.graft = manager.pins.graft_for(request.handle.namespace, request.tokens)
     if manager.writer is None or request.handle.is_lookahead:
         return
     is_known = request.handle.on_disk is not None or manager.lock.is_held_here()
     if request.prompt is not None or not is_known:
         manager.start_writer()
-        after = manager.estimate_reuse(request.handle.namespace, request.tokens, request.limit)
+        after = manager.estimate_reuse(request.handle, request.tokens, request.limit)
         _ask_the_index(manager, request, after)
 
 
@@ -51,5 +53,5 @@ def _ask_the_index(manager: KVCacheManager, request: Request, after: int) -> Non
     assert manager.writer is not None
     handle = request.handle
     request.stored = handle.on_disk = manager.writer.look_up(
-        handle.namespace, request.tokens, after
+        handle.namespace, request.tokens, after, handle.graft or 0
     )

@@ -85,6 +85,8 @@ class Runner:
         for request, part, rows in each:
             if part.start < request.n_prompt:
                 request.prefill_seconds += seconds
+                if request.prompt is not None:
+                    self._manager.reporter.totals["prefilled_tokens"] += length
             request.n_computed += 1 if part.is_draft else length
             self._on_behalf_of(request, self._take_logits, part, rows)
         counts = [request.n_computed - part.start for request, part, _ in each]

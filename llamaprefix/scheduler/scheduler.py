@@ -170,8 +170,9 @@ class Scheduler:
 
     def _place_in_queue(self, request: Request) -> float:
         if request not in self._uncached:
-            tree, namespace = self._manager.state.tree, request.handle.namespace
-            held = request.n_computed or tree.match(namespace, request.tokens).length
+            match, handle = self._manager.state.tree.match, request.handle
+            held = request.n_computed
+            held = held or match(handle.namespace, request.tokens, (), handle.graft or 0).length
             reusable = min(held, max(request.limit, request.n_computed))
             self._uncached[request] = len(request.tokens) - reusable
         return request.since + self._uncached[request] / TOKENS_PER_SECOND

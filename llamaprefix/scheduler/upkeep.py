@@ -18,6 +18,7 @@ from llamaprefix.cache.reporting import Findings, Prompt
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.images import whole
 from llamaprefix.core.plan import Demand
+from llamaprefix.core.sharing import SHARED, graft_of
 from llamaprefix.core.span import Span
 from llamaprefix.core.stored import NOTHING_STORED, Stored
 from llamaprefix.core.tokens import Tokens
@@ -34,14 +35,16 @@ def preview(
     manager: KVCacheManager, namespace: str, tokens: Tokens, limit: int, prompt: Prompt
 ) -> Findings:
     """What a request would reuse. Nothing is moved."""
-    writer = manager.writer
-    after = manager.estimate_reuse(namespace, tokens, limit) if writer else 0
-    stored = writer.look_up(namespace, tokens, after) if writer and limit else NOTHING_STORED
+    graft, writer = manager.pins.graft_for(namespace, tokens), manager.writer
+    handle, stored = Handle(namespace, graft=graft), NOTHING_STORED
+    if writer and limit:
+        after = manager.estimate_reuse(handle, tokens, limit)
+        stored = writer.look_up(namespace, tokens, after, graft)
 
     def look() -> Findings:
         started = time.perf_counter()
-        plan = manager.plan(Handle(namespace), Demand(tokens, limit, stored=stored), may_shift=True)
-        found = manager.reporter.preview(namespace, plan, prompt)
+        plan = manager.plan(handle, Demand(tokens, limit, stored=stored), may_shift=True)
+        found = manager.reporter.preview(handle, plan, prompt)
         report = replace(found.report, plan_seconds=time.perf_counter() - started)
         return Findings(report, found.evidence)
 
@@ -88,7 +91,7 @@ def mend_pins(loop: EngineLoop) -> None:
     manager = loop.manager
     if not manager.pins.lost(manager.executor):  # without the lock, which is enough to say no
         return
-    for pinned in manager.change(manager.pins.lost):
+    for pinned in sorted(manager.change(manager.pins.lost), key=lambda p: p.namespace != SHARED):
         try:
             warm(loop, warm_up(Handle(pinned.namespace), pinned.tokens, pinned.images), pinned)
         except PinError as error:
@@ -119,7 +122,11 @@ def flush(loop: EngineLoop) -> bool:
 def _unwritten(executor: Executor, writer: DiskWriter) -> list[Span]:
     """Those in the engine come first, since bringing the others in may push them out."""
     writer.waiting.clear()
-    tips = {exact_part(span) for span in executor.tree.spans() if not span.children}
+    tips = {
+        exact_part(span)
+        for span in executor.tree.spans()
+        if not any(child.namespace == span.namespace for child in span.children.values())
+    }
     unwritten = (tip for tip in tips if tip and tip.written != writer.disk.generation)
     return sorted(unwritten, key=lambda tip: (not tip.seqs, tip.used))
 
@@ -127,7 +134,7 @@ def _unwritten(executor: Executor, writer: DiskWriter) -> list[Span]:
 def _write(loop: EngineLoop, writer: DiskWriter, tip: Span) -> bool:
     """Write one path, however many queues it fills."""
     while (tokens := loop.manager.call(lambda: _tokens_to(tip))) is not None:
-        stored = writer.look_up(tip.namespace, tokens)
+        stored = writer.look_up(tip.namespace, tokens, graft=graft_of(tip))
         try:
             is_done = _copy(loop, writer, tip, stored)
         except (PinError, MissingImage):
@@ -140,12 +147,13 @@ def _write(loop: EngineLoop, writer: DiskWriter, tip: Span) -> bool:
 
 
 def _copy(loop: EngineLoop, writer: DiskWriter, tip: Span, stored: Stored) -> bool:
-    manager, handle = loop.manager, Handle(tip.namespace)
+    manager = loop.manager
     with manager.lock.mutex, contextlib.ExitStack() as stack:
         if (held := manager.change(lambda _: exact_part(tip))) is None:
             return True
         if held.seqs:
             return manager.change(lambda executor: writer.copy(executor, held, stored))
+        handle = Handle(held.namespace, graft=graft_of(held))
         stack.callback(loop.release, handle)
         tokens = held.path_tokens()
         if not (length := whole(tokens, len(tokens))):  # eviction may have left half an image

@@ -14,9 +14,10 @@ from starlette.types import Send
 from llamaprefix.chat.events import Event, Finish, Json
 from llamaprefix.dropin.asynchronous import started
 from llamaprefix.serve.choices import total_usage
+from llamaprefix.serve.http import json_response
 from llamaprefix.serve.protocols import Writer
 from llamaprefix.serve.record import Record
-from llamaprefix.serve.refusal import FAILED, Refusal, json_response
+from llamaprefix.serve.refusal import FAILED, Refusal
 from llamaprefix.serve.request import Progress, Request, Said, Update
 
 log = logging.getLogger("llamaprefix")

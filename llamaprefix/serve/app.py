@@ -17,8 +17,9 @@ from starlette.responses import Response
 
 from llamaprefix.chat.events import Json
 from llamaprefix.serve.answer import Answer
-from llamaprefix.serve.bodies import Prompted
+from llamaprefix.serve.bodies import Prompted, Salted
 from llamaprefix.serve.gate import Gate, Rules, too_large
+from llamaprefix.serve.http import json_response, refused
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.page import add_page
 from llamaprefix.serve.protocols import Asking
@@ -26,7 +27,7 @@ from llamaprefix.serve.protocols.chat import Chat
 from llamaprefix.serve.protocols.completions import Completion
 from llamaprefix.serve.protocols.messages import Messages
 from llamaprefix.serve.protocols.responses import Responses
-from llamaprefix.serve.refusal import FAILED, Refusal, json_response, refusing
+from llamaprefix.serve.refusal import FAILED, Refusal, refusing
 from llamaprefix.serve.service import Action, Service
 
 _UNIONS = ("prompt", "tool_choice")
@@ -34,6 +35,10 @@ _UNIONS = ("prompt", "tool_choice")
 
 class Tokenize(Prompted):
     prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))
+
+
+class Clear(Salted):
+    all_salts: bool = False
 
 
 def make_app(service: Service, rules: Rules) -> FastAPI:
@@ -48,7 +53,7 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
         app.add_middleware(CORSMiddleware, origins, allow_methods=["*"], allow_headers=["*"])
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return _as_refusal(error, rules).response(request.scope["path"])
+        return refused(_as_refusal(error, rules), request.scope["path"])
 
     for kind in (Refusal, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -70,11 +75,19 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
                 asked = body.request()
             return json_response(await service.act(action, request.scope["tenant"], asked))
 
+    @app.post("/cache/clear")
+    async def clear(body: Clear, request: Request) -> Response:
+        tenant = request.scope["tenant"]
+        if body.all_salts and (body.cache_salt is not None or not tenant.id):
+            raise Refusal(400, "it needs an API key, and no cache_salt", "all_salts")
+        salt = None if body.all_salts else body.cache_salt or ""
+        return json_response(await service.clear(tenant, salt))
+
     _add_generation(app, service)
     _add_models(app, service)
     for action in get_args(Action):
         add_cache_route(action)
-    add_page(app, service)
+    add_page(app, service, rules)
     return app
 
 

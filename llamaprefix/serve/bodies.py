@@ -16,6 +16,7 @@ from pydantic import (
 )
 
 from llamaprefix.chat.events import Json
+from llamaprefix.chat.limits import MOST_NESTING, is_too_deep
 from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.renderer import Breakpoint
@@ -136,8 +137,21 @@ class Tool(Body):
     function: Function
 
 
-class Templated(Hinted):
+class Salted(Body):
     cache_salt: Annotated[str, Field(max_length=256)] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_shallow(cls, body: Any) -> Any:
+        if is_too_deep(body):
+            raise ValueError(f"the body is nested more than {MOST_NESTING} deep")
+        return body
+
+
+class Templated(Salted, Hinted):
+    cache_prompt: bool | None = None  # the default of the next two
+    cache_reuse: bool | None = None
+    cache_store: bool | None = None
     chat_template_kwargs: Json | None = None
     prompt_cache_retention: Any = None
     prompt_cache_options: Any = None
@@ -146,8 +160,11 @@ class Templated(Hinted):
         """The fields of a `Request`, from this body's hints and those in its messages."""
         hints = [self.hint, self.prompt_cache_options, *(hint for _, hint in marked)]
         ttls = [self.prompt_cache_retention, *(h.get("ttl") for h in hints if isinstance(h, dict))]
+        is_cached = self.cache_prompt is not False
         return {
             "salt": self.cache_salt,
+            "reuse": is_cached if self.cache_reuse is None else self.cache_reuse,
+            "store": is_cached if self.cache_store is None else self.cache_store,
             "breakpoints": tuple(place for place, _ in marked[-_MOST_BREAKPOINTS:]),
             "retains": any(ttl in _LONG_RETENTIONS for ttl in ttls),
         }
@@ -180,8 +197,8 @@ class Prompted(Templated):
             prompts=() if self.prompt is None else (self.prompt,),
             tools=[tool.function.as_tool() for tool in self.tools or ()] or None,
             options=ChatOptions(template_kwargs=self.chat_template_kwargs or {}),
-            salt=self.cache_salt,
             prompt_field="prompt" if self.messages is None else "messages",
+            **self.hints(()),
         )
 
 

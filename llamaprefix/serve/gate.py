@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import anyio
@@ -12,14 +12,15 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from llamaprefix.errors import ConfigError
+from llamaprefix.serve.http import refused
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.record import Record
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.service import Tenant
 from llamaprefix.serve.settings import MAX_QUEUE
+from llamaprefix.serve.tenants import Tenant, checked, digest_of
 
 _OPEN_PATHS = ("/health", "/openapi.json", "/cache")
+_OPERATORS_PATHS = ("/metrics", "/cache/overview")
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 BODY_SECONDS = 20
 GRACE_SECONDS = 300  # for running requests, after a signal to stop
@@ -27,7 +28,7 @@ GRACE_SECONDS = 300  # for running requests, after a signal to stop
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    tenants: Mapping[str, Tenant] = field(default_factory=dict, repr=False)  # by a key's digest
     metrics_key: str | None = field(default=None, repr=False)
     max_body: int
     max_queue: int = MAX_QUEUE  # requests that are running or waiting
@@ -35,14 +36,8 @@ class Rules:
     is_local: bool = False  # it listens on loopback only
 
     def __post_init__(self) -> None:
-        for key in (*self.api_keys, self.metrics_key):
-            if key is not None and not (key and all("!" <= char <= "~" for char in key)):
-                raise ConfigError("a key must be printable ASCII, not empty and without spaces")
-
-
-def tenant_of(key: str) -> Tenant:
-    """Keys are compared by digest, so the time that it takes says nothing about them."""
-    return Tenant(hashlib.sha256(key.encode()).hexdigest()[:32])
+        if self.metrics_key is not None:
+            checked(self.metrics_key)
 
 
 class Gate:
@@ -50,8 +45,7 @@ class Gate:
         self._app = app
         self._rules = rules
         self._metrics = metrics
-        self._tenants = set(map(tenant_of, rules.api_keys))
-        self._operator = tenant_of(rules.metrics_key) if rules.metrics_key else None
+        self._operator = digest_of(rules.metrics_key) if rules.metrics_key else None
         self._in_flight = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -67,7 +61,7 @@ class Gate:
         except Refusal as refusal:
             record.note_status(refusal.status)
             record.close()
-            return await refusal.response(path)(scope, receive, send)
+            return await refused(refusal, path)(scope, receive, send)
 
         async def counting(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -86,13 +80,12 @@ class Gate:
     def _identify(self, headers: Headers, path: str) -> Tenant:
         scheme, _, key = headers.get("authorization", "").partition(" ")
         keys = key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
-        bearer, other = map(tenant_of, keys)  # Anthropic's clients may send both
-        tenant = other if other in self._tenants and bearer not in self._tenants else bearer
-        if path == "/metrics" and tenant == self._operator:
+        digests, tenants = list(map(digest_of, keys)), self._rules.tenants  # a client may send both
+        if path in _OPERATORS_PATHS and digests[0] == self._operator:
             return Tenant()
-        if tenant in self._tenants:
-            return tenant
-        if self._tenants or (path == "/metrics" and self._operator):
+        if known := [tenants[digest] for digest in digests if digest in tenants]:
+            return known[0]
+        if tenants or (path == "/metrics" and self._operator):
             message = "send a valid key as 'Authorization: Bearer KEY' or 'x-api-key: KEY'"
             raise Refusal(401, message, None, "invalid_api_key")
         if self._rules.is_local and path.startswith("/cache/"):

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from llamaprefix.chat.events import Json
 from llamaprefix.report import Stats
-from llamaprefix.serve.service import Tenant
+from llamaprefix.serve.tenants import Tenant
 
 _COUNTERS = {
     "hits": "Requests that reused at least one token",

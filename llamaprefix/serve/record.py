@@ -9,7 +9,7 @@ import time
 from llamaprefix.chat.events import Json
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.request import Progress, Said, Update
-from llamaprefix.serve.service import Tenant
+from llamaprefix.serve.tenants import Tenant
 
 request_log = logging.getLogger("llamaprefix.requests")
 

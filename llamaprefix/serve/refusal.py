@@ -3,11 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import Iterator
-from typing import Any
-
-from starlette.responses import Response
 
 from llamaprefix.chat.events import Json
 from llamaprefix.errors import (
@@ -23,7 +19,6 @@ from llamaprefix.errors import (
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class Refusal(Exception):
@@ -47,10 +42,6 @@ class Refusal(Exception):
         kind = "api_error" if self.status >= 500 else kind
         details = {"details": {"error_code": self.code}} if self.code else {}
         return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
-
-    def response(self, path: str) -> Response:
-        body = self.for_anthropic() if "/v1/messages" in path else self.for_openai()
-        return json_response(body, self.status, _HEADERS.get(self.status))
 
 
 FAILED = Refusal(500, "the server failed; its log has the cause")
@@ -78,8 +69,3 @@ def refusing(prompt_field: str) -> Iterator[None]:
         raise Refusal(400, message, prompt_field, "context_length_exceeded") from error
     except TEMPLATE_FAULTS as error:
         raise Refusal(400, str(error), prompt_field) from error
-
-
-def json_response(body: object, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, since a request can bring half a surrogate pair, which UTF-8 can't carry back."""
-    return Response(json.dumps(body), status, headers, "application/json")

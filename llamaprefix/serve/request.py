@@ -27,6 +27,8 @@ class Request:
     echo: bool = False
     streams: bool = False
     salt: str | None = None
+    reuse: bool = True
+    store: bool = True
     breakpoints: tuple[Breakpoint, ...] = ()
     retains: bool = False
     prompt_field: str = "messages"  # what the protocol calls it, for errors

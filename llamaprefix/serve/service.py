@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import AsyncGenerator
+from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Literal, Protocol
@@ -14,29 +15,16 @@ from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Report, Stats
+from llamaprefix.serve.activity import Activity, Overview
 from llamaprefix.serve.choices import merged
 from llamaprefix.serve.pins import PinBoard
 from llamaprefix.serve.refusal import Refusal, refusing
 from llamaprefix.serve.replies import Choice
 from llamaprefix.serve.request import Progress, Request, Update
 from llamaprefix.serve.settings import Defaults
+from llamaprefix.serve.tenants import Tenant
 
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
-
-
-@dataclasses.dataclass(frozen=True)
-class Tenant:
-    """The holder of one API key, or everybody on a server without keys."""
-
-    id: str = ""
-
-    def namespace(self, salt: str | None) -> str:
-        return f"{self.id}/{salt or ''}" if self.id else salt or ""
-
-    def salt(self, namespace: str) -> str | None:
-        """None if the namespace is another's."""
-        own = self.namespace("")
-        return namespace.removeprefix(own) if namespace.startswith(own) else None
 
 
 class Service(Protocol):
@@ -54,10 +42,13 @@ class Service(Protocol):
 
     async def act(self, action: Action, tenant: Tenant, request: Request) -> Json: ...
 
+    async def clear(self, tenant: Tenant, salt: str | None) -> Json:
+        """None means every salt."""
+
     async def stats(self) -> dict[str, Stats]:
         """By replica."""
 
-    async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
+    async def overviews(self, tenant: Tenant, *, text: bool) -> dict[str, Overview]:
         """By replica."""
 
 
@@ -73,6 +64,12 @@ class LocalService:
         self._is_cached = llm.prefix_cache is not None
         ram = parse_size("ram", llm.prefix_cache.config.ram) if self._is_cached else 0
         self.pins = PinBoard[Tenant](ram, tenants)
+        self._has_keys = tenants > 0
+        self._activity = Activity()
+        for request in defaults.shared if self._is_cached else ():
+            operator = llm._derive()
+            operator.chat_handler = defaults.handler(request.options)
+            operator.prefix_cache.pin(request.prompt_of(0), tools=request.tools, shared=True)
 
     def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         request = dataclasses.replace(request, sampling=self._defaults.sampling | request.sampling)
@@ -84,7 +81,8 @@ class LocalService:
             return self._llm._iterate(
                 lambda llm: Choice(llm, handler, request, index, lock).updates(),
                 Progress,
-                namespace=self._namespace(tenant, request),
+                **self._options(tenant, request),
+                on_report=partial(self._activity.note, tenant),
                 breakpoints=request.breakpoints,
                 retains=request.retains,
             )
@@ -100,8 +98,7 @@ class LocalService:
         return await self._llm.run(work)
 
     async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
-        if not self._is_cached:
-            raise Refusal(409, "this model runs uncached; the server's log says why")
+        self._require_cache()
 
         def work(llm: Llama) -> Json:
             cache = self._view(llm, tenant, request).prefix_cache
@@ -122,22 +119,50 @@ class LocalService:
 
         return await self._llm.run(work)
 
+    async def clear(self, tenant: Tenant, salt: str | None) -> Json:
+        def work(llm: Llama) -> Json:
+            cache = llm.with_cache(namespace=tenant.namespace(salt)).prefix_cache
+            with refusing("cache_salt"):
+                if salt is not None:
+                    return {"removed_tokens": cache._clear_namespace(), "unattributed": 0}
+                removed, unknown = cache._clear_tenant(tenant.id)
+            return {"removed_tokens": removed, "unattributed": unknown}
+
+        self._require_cache()
+        return await self._llm.run(work)
+
     async def stats(self) -> dict[str, Stats]:
         if not self._is_cached:
             return {}
         return {"0": await self._llm.run(lambda llm: llm.prefix_cache.stats())}
 
-    async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
-        if not self._is_cached:
-            return {"0": Picture("This model runs uncached.", ())}
-        return {"0": await self._llm.run(lambda m: m.prefix_cache._picture(tenant.salt, text=text))}
+    async def overviews(self, tenant: Tenant, *, text: bool) -> dict[str, Overview]:
+        def name_of(namespace: str) -> str | None:
+            return f"{namespace.partition('/')[0]}/…" if is_operator else tenant.salt(namespace)
 
-    def _namespace(self, tenant: Tenant, request: Request) -> str:
+        def work(llm: Llama) -> Overview:
+            cache, scheduler = llm.prefix_cache, llm._prefix_frames.backend.loop.scheduler
+            picture = cache._picture(name_of, text=text and not is_operator, sees_all=not tenant.id)
+            queue = len(scheduler.running), len(scheduler.waiting)
+            return Overview(minutes, picture, cache.stats(), *queue)
+
+        is_operator, minutes = self._has_keys and not tenant.id, self._activity.of(tenant)
+        if not self._is_cached:
+            return {"0": Overview(minutes, Picture("This model runs uncached.", ()))}
+        return {"0": await self._llm.run(work)}
+
+    def _require_cache(self) -> None:
+        if not self._is_cached:
+            raise Refusal(409, "this model runs uncached; the server's log says why")
+
+    def _options(self, tenant: Tenant, request: Request) -> Json:
         """An uncached model has none, and starts every request from nothing."""
-        return tenant.namespace(request.salt) if self._is_cached else ""
+        namespace = tenant.namespace(request.salt)
+        options = {"namespace": namespace, "reuse": request.reuse, "store": request.store}
+        return options if self._is_cached else {}
 
     def _view(self, llm: Llama, tenant: Tenant, request: Request) -> Llama:
-        view = llm.with_cache(namespace=self._namespace(tenant, request))
+        view = llm.with_cache(**self._options(tenant, request))
         view.chat_handler = self._defaults.handler(request.options)
         return view
 

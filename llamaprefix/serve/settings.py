@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,10 @@ from llamaprefix.chat.renderer import require_plain_format
 from llamaprefix.config import as_config
 from llamaprefix.dropin.chat_handler import EventHandler
 from llamaprefix.dropin.llama import Llama
+from llamaprefix.engine.identity import USUAL
+from llamaprefix.serve.request import Request
+
+log = logging.getLogger("llamaprefix.misses")
 
 N_CTX, MAX_QUEUE = 8192, 128
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
@@ -28,6 +33,7 @@ class Defaults:
     mmproj: str | None = None  # the projector's file
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
+    shared: tuple[Request, ...] = ()  # the prefixes to pin for every tenant
 
     def __post_init__(self) -> None:
         check_template_kwargs(self.template_kwargs)
@@ -78,8 +84,17 @@ class Settings:
             "verbose": False,
         }
         given = {name: value for name, value in self.llama.items() if value is not None}
-        return Llama(
-            self.model,
-            prefix_cache={"draft": True, "lookahead": True} | self.cache,
-            **defaults | given,
-        )
+        cache = {"draft": True, "lookahead": True} | self.cache
+        llm = Llama(self.model, prefix_cache=cache, **defaults | given)
+        if "flash_attn" in given or not _is_stored_without_flash(llm):
+            return llm
+        llm.close()
+        log.warning("so flash attention is off; --flash-attn would leave that state unused")
+        return Llama(self.model, prefix_cache=cache, **defaults | given | {"flash_attn": False})
+
+
+def _is_stored_without_flash(llm: Llama) -> bool:
+    """As `warm` and the library store it by default."""
+    backend = llm._prefix_loaded.backend
+    writer = backend.manager.writer if backend and not backend.config.deterministic else None
+    return writer is not None and {"flash_attn_type": 0} in writer.disk.other_settings(USUAL)

@@ -13,7 +13,7 @@ import struct
 import numpy as np
 
 from llamaprefix.core.span import BLOCK_TOKENS
-from llamaprefix.core.tokens import Tokens, common_prefix
+from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 
 _TOKEN = np.dtype(">i4")  # big-endian, so that paths sort as their tokens do
 
@@ -23,8 +23,19 @@ def digest(*parts: bytes) -> bytes:
     return hashlib.blake2b(framed, digest_size=16).digest()
 
 
-def scope_of(model: bytes, namespace: str) -> bytes:
-    return digest(model, namespace.encode(errors="surrogatepass"))
+def scope_of(model: bytes, namespace: str, pin: Tokens = NO_TOKENS) -> bytes:
+    """What a namespace grafts on a shared `pin` is a scope apart, whose positions start there."""
+    above = [pin.astype(_TOKEN).tobytes()] if len(pin) else []
+    return digest(model, _encoded(namespace), *above)
+
+
+def name_of(namespace: str) -> bytes:
+    """What the index knows a namespace by, under any model."""
+    return digest(_encoded(namespace))
+
+
+def _encoded(namespace: str) -> bytes:
+    return namespace.encode(errors="surrogatepass")
 
 
 def address(page: bytes, start: int, path: bytes) -> bytes:

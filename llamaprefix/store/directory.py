@@ -23,7 +23,7 @@ from llamaprefix.store.index import SCHEMA, Index, Row
 log = logging.getLogger("llamaprefix")
 
 FOLDER = "llamaprefix-v1"  # a later format takes another folder, and leaves this one be
-_READ_SECONDS, _WRITE_SECONDS = 0.5, 60
+_READ_SECONDS, WRITE_SECONDS = 0.5, 60
 _KNOCK_MS, _BETWEEN_KNOCKS = 10, 0.04
 _NOT_DAMAGE = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "NOMEM", "PERM")
 
@@ -66,7 +66,7 @@ class Directory:
             yield Index(db)
 
     @contextlib.contextmanager
-    def writing(self, patience: float = _WRITE_SECONDS) -> Iterator[Index]:
+    def writing(self, patience: float = WRITE_SECONDS) -> Iterator[Index]:
         """One transaction. It makes the store, or makes it anew, if need be."""
         with self._connection(patience, create=True) as db:
             # Checksums catch what a power cut leaves, so nothing waits for the device.
@@ -108,10 +108,24 @@ class Directory:
             doomed |= {row.id: row for row in children}
             stack += (row.id for row in children)
         gone = sorted(doomed.values(), key=lambda row: -row.start)
-        for row in gone:
+        for row in gone:  # files first, since on a full disk SQLite's journal needs their room
             self.files.delete(row.address)
+        for row in gone:
             index.delete(row)
         return gone
+
+    def scrub(self, patience: float = WRITE_SECONDS) -> None:
+        """Rebuild the index. SQLite zeroes a deleted row, but not copies left by moving it."""
+        with self.writing(patience) as index:
+            index.drop_unused_notes()
+        with self._connection(patience) as db:
+            db.executescript("PRAGMA synchronous = OFF; PRAGMA temp_store = MEMORY")
+            try:
+                db.execute("VACUUM")
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+                    raise
+                log.warning("no room to rebuild the index in %s; `store prune` will", self.folder)
 
     def shrink(self, index: Index, budget: int, spare_from: int) -> bool:
         """Evict the least recently used, tails first, but nothing used since `spare_from`."""

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.stored import NOTHING_STORED, DamagedPiece, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.errors import StateError, StoreError
-from llamaprefix.store.addresses import Pages, page_start, scope_of, tokens_after
+from llamaprefix.store import deletion
+from llamaprefix.store.addresses import Pages, name_of, scope_of, tokens_after
 from llamaprefix.store.directory import Directory, StoreBusy
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
+from llamaprefix.store.models import Facts, Model
+from llamaprefix.store.prefix_cut import PrefixCut, Shorten
 
 log = logging.getLogger("llamaprefix")
 
 _INDEX_GROWTH = 8 * 4096  # one more row can split a page of the table and of each index
+_TIDY_EVERY = 256  # parcels; eviction leaves the notes of scopes that have no objects
 _PATIENCE = 3  # seconds that saving waits for another process's lock
-
-Shorten = Callable[[Blob, int, int], Blob]  # a block, its start and its new end
 
 
 @dataclass(eq=False)
@@ -34,6 +38,7 @@ class Parcel:
     blobs: dict[tuple[int, int], Blob] = field(default_factory=dict)
     tip: Span | None = None  # where the tokens end in the tree, unless more are to follow
     after: int = 0  # its request resumed from here or later
+    graft: int = 0  # the tokens before this are a shared pin's, and are stored with that
 
     @property
     def nbytes(self) -> int:
@@ -43,79 +48,73 @@ class Parcel:
 class DiskTier:
     """Finds, reads and writes one model's state. Any thread may call it, but never in a step."""
 
-    def __init__(self, directory: Directory, model: bytes, name: str, budget: int) -> None:
+    def __init__(self, directory: Directory, model: Model, budget: int) -> None:
+        self.directory = directory
+        self.model = model
         self.budget = budget
-        self._directory = directory
-        self._model = model
-        self._name = name
+        self._writes = itertools.count(1)
 
     @property
     def generation(self) -> int:
         """What was written in an earlier one may have been lost to damage since."""
-        return self._directory.generation
+        return self.directory.generation
 
-    def find(self, namespace: str, tokens: Tokens, after: int = 0) -> Stored:
+    def find(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
         """What is stored of `tokens`. A store that can't be read holds nothing."""
-        pages = self._pages(namespace, tokens)
+        pages, scope = self._pages(namespace, tokens, graft), (namespace, graft)
         try:
-            with self._directory.reading() as index:
-                chain = index.chain(pages, after)
+            with self.directory.reading() as index:
+                chain = index.chain(pages, after - graft)
                 checkpoints = index.checkpoints(pages, chain)
         except StoreError as error:
             log.debug("%s", error)
             return NOTHING_STORED
-        beyond = tokens_after(chain.length, chain.blocks[-1].path) if chain.blocks else ()
-        prefix = tokens[: chain.length].copy()
-        return Stored(prefix, _pieces(chain.blocks), _pieces(checkpoints), beyond, after)
+        if not chain.blocks:
+            return Stored(after=after, scope=scope)
+        prefix = tokens[: graft + chain.length].copy()
+        beyond = tokens_after(chain.length, chain.blocks[-1].path)
+        pieces = _pieces(chain.blocks, graft), _pieces(checkpoints, graft)
+        return Stored(prefix, *pieces, beyond, after, scope)
 
     def read(self, piece: Piece) -> Blob:
         try:
-            return self._directory.files.read(piece.address)
-        except StoreError as error:  # the process is short of something; the file may be sound
+            return self.directory.files.read(piece.address)
+        except StoreError as error:  # as for want of a permission; the file may be sound
             raise StateError(str(error)) from error
         except StateError as error:
             raise DamagedPiece(str(error), piece) from error
 
     def discard(self, piece: Piece) -> None:
         """Take a damaged piece out of the store, with all that continues it."""
-        self._directory.generation += 1
-        with contextlib.suppress(StoreError), self._directory.writing(patience=0.1) as index:
+        self.directory.generation += 1
+        with contextlib.suppress(StoreError), self.directory.writing(patience=0.1) as index:
             rows = index.rows("id = ?", piece.id)
-            self._directory.delete(index, (row for row in rows if row.address == piece.address))
+            self.directory.delete(index, (row for row in rows if row.address == piece.address))
 
     def write(self, parcel: Parcel) -> bool:
         """Returns False if the budget, or another process, left no place for all of it."""
-        pages = self._pages(parcel.namespace, parcel.tokens)
-        with self._directory.writing(_PATIENCE) as index:
-            now = max(
-                time.time_ns(),
-                *(row.used + 1 for row in index.rows("1 ORDER BY used DESC LIMIT 1")),
-                0,
-            )
-            index.db.execute(
-                "INSERT OR IGNORE INTO models VALUES (?, ?)", (self._model, self._name)
-            )
-            chain = index.chain(pages, parcel.after)
+        graft, namespace = parcel.graft, parcel.namespace
+        pages = self._pages(namespace, parcel.tokens, graft)
+        with self.directory.writing(_PATIENCE) as index:
+            if next(self._writes) % _TIDY_EVERY == 0:
+                index.drop_unused_notes()
+            latest = index.rows("1 ORDER BY used DESC LIMIT 1")
+            now = max(time.time_ns(), *(row.used + 1 for row in latest), 0)
+            chain = index.chain(pages, parcel.after - graft)
             for used in (*chain.blocks[-1:], *index.checkpoints(pages, chain)[-1:]):
                 index.touch(used, now)
-        for (start, end), blob in parcel.blobs.items():
-            row = Row(
-                0,
-                0,
-                pages.page(end),
-                pages.path(end),
-                start,
-                end,
-                0,
-                HEADER_BYTES + blob.nbytes,
-                now,
-            )
-            with self._directory.writing(_PATIENCE) as index:
+        for (first, stop), blob in parcel.blobs.items():
+            start, end, nbytes = first - graft, stop - graft, HEADER_BYTES + blob.nbytes
+            row = Row(0, 0, pages.page(end), pages.path(end), start, end, 0, nbytes, now)
+            with self.directory.writing(_PATIENCE) as index:
+                self.model.register(index)
+                names = name_of(namespace), name_of(deletion.owner_of(namespace))
+                index.note("scopes", pages.scope, *names, graft)
                 if not self._add(index, pages, row, blob):
                     return False
-        with self._directory.writing(_PATIENCE) as index:
-            chain = index.chain(pages, after=len(parcel.tokens))
-            is_whole = chain.length == len(parcel.tokens)
+        with self.directory.writing(_PATIENCE) as index:
+            chain = index.chain(pages, after=len(pages.tokens))
+            is_whole = chain.length == len(pages.tokens)
             if is_whole and parcel.tip is not None and parcel.tip.warmed:
                 mark = "UPDATE objects SET warmed = max(warmed, ?) WHERE id = ?"
                 index.db.execute(mark, (chain.length, chain.blocks[-1].id))
@@ -124,80 +123,54 @@ class DiskTier:
     def notice_loss(self) -> bool:
         """Start a new generation if the store was deleted. False means that it is locked."""
         try:
-            with self._directory.writing(_PATIENCE):
+            with self.directory.writing(_PATIENCE):
                 return True
         except StoreError as error:
             return not isinstance(error, StoreBusy)
 
     def size(self) -> int:
         """Of the whole store, every model's part included."""
-        with contextlib.suppress(StoreError), self._directory.reading() as index:
+        with contextlib.suppress(StoreError), self.directory.reading() as index:
             return index.total_bytes()
         return 0
 
-    def clear(self, namespace: str | None) -> None:
-        """Delete one namespace of this model, or all of them."""
-        with self._directory.writing() as index:
-            if namespace is None:
-                rows = index.rows("model = ?", self._model)
-            else:
-                rows = index.rows("scope = ?", scope_of(self._model, namespace))
-            self._directory.delete(index, rows)
+    def other_settings(self, usual: Mapping[str, Sequence[Any]]) -> list[Facts | None]:
+        """How each other key of this model differs, if the store has those but not this one."""
+        with contextlib.suppress(StoreError), self.directory.reading() as index:
+            if self.model.key not in (kin := self.model.kin(index)):
+                return [self.model.differences(index, key, usual) for key in sorted(kin)]
+        return []
+
+    def clear(self) -> None:
+        """Delete every namespace of this model, under whatever settings it was stored."""
+        with self.directory.writing() as index:
+            for key in self.model.kin(index):
+                self.directory.delete(index, index.rows("model = ?", key))
+        self.directory.scrub()
 
     def forget(self, namespace: str, prefix: Tokens, keep: int, shorten: Shorten) -> int:
         """Delete all that starts with `prefix`, and the prefix back to `keep` or to a fork.
 
-        Returns the tokens removed. Each step is a transaction, since it may write a file.
+        Where the prefix can't be looked for, the whole of the namespace goes: under another model,
+        whose tokens may be others, and on a shared pin that is longer. Returns the tokens removed
+        under this key.
         """
-        pages, removed = self._pages(namespace, prefix), 0
-        while True:
-            with self._directory.writing() as index:
-                if not (tops := index.starting_with(pages)):
-                    return removed + self._forget_stump(index, pages, keep, shorten)
-                row = max(tops, key=lambda top: top.start)
-                goes_on = index.rows("parent = ? AND start >= ?", row.id, len(prefix))
-                removed += sum(r.end - r.start for r in self._directory.delete(index, goes_on))
-                removed += self._cut_back(index, pages, row, keep, shorten)
-
-    def _forget_stump(self, index: Index, pages: Pages, keep: int, shorten: Shorten) -> int:
-        """Tails are evicted first, so only the start of the prompt may be left."""
-        chain = index.chain(pages)
-        if not chain.blocks or chain.blocks[-1].end != chain.length:
-            return 0
-        return self._cut_back(index, pages, chain.blocks[-1], keep, shorten)
-
-    def _cut_back(self, index: Index, pages: Pages, row: Row, keep: int, shorten: Shorten) -> int:
-        """Cut the block, and then those before it, back to what something else needs."""
-        removed, directory = 0, self._directory
-        while True:
-            forks = (child.start for child in index.rows("parent = ? AND start < end", row.id))
-            warmed = row.warmed if row.warmed < len(pages.tokens) else 0
-            needed = min(max(keep, warmed, row.start, *forks), len(pages.tokens) - 1)
-            if needed >= row.end:
-                return removed
-            if needed > row.start:
-                return removed + self._shorten(index, pages, row, needed, shorten)
-            removed += sum(r.end - r.start for r in directory.delete(index, [row]))
-            parents = index.rows("id = ? AND end = ?", row.parent, row.start)
-            if not parents:
-                return removed
-            row = parents[0]
-
-    def _shorten(self, index: Index, pages: Pages, row: Row, end: int, shorten: Shorten) -> int:
-        directory = self._directory
-        try:
-            blob = shorten(directory.files.read(row.address), row.start, end)
-        except StateError:
-            return sum(r.end - r.start for r in directory.delete(index, [row]))
-        directory.delete(index, index.rows("parent = ? AND start > ?", row.id, end))
-        directory.files.delete(row.address)
-        index.delete(row)
-        path = row.path[: 4 * (end - page_start(row.start))]
-        shorter = replace(
-            row, path=path, end=end, warmed=min(row.warmed, end), nbytes=HEADER_BYTES + blob.nbytes
-        )
-        directory.add(index, shorter, blob, self._model, pages.scope)
-        return row.end - end
+        with self.directory.writing() as index:
+            scopes, kin = deletion.scopes_of(index, namespace), self.model.kin(index)
+            grafts = {graft for graft in scopes.values() if graft < len(prefix)}
+            others = []
+            for scope, graft in scopes.items():
+                key = index.scalar("SELECT model FROM objects WHERE scope = ?", scope)
+                others += [scope] if key not in kin or graft not in grafts else []
+            deletion.delete_scopes(self.directory, index, others)
+        removed = 0
+        for key, graft in itertools.product(kin, grafts):
+            pages = Pages(scope_of(key, namespace, prefix[:graft]), prefix[graft:])
+            is_ours = key == self.model.key
+            cut = PrefixCut(self.directory, key, pages, graft, shorten if is_ours else None)
+            removed += cut.back_to(keep - graft) * is_ours
+        self.directory.scrub()
+        return removed
 
     def _add(self, index: Index, pages: Pages, row: Row, blob: Blob) -> bool:
         """Another process may have stored it, or evicted what it continues, since it was copied."""
@@ -217,17 +190,17 @@ class DiskTier:
             return True
         room = self.budget - row.nbytes - 2 * len(row.path) - _INDEX_GROWTH
         spared = index.scalar("SELECT total(bytes) FROM objects WHERE used >= ?", row.used)
-        if spared > room or not self._directory.shrink(index, room, row.used):
+        if spared > room or not self.directory.shrink(index, room, row.used):
             return False
         if parent is not None and not index.rows("id = ?", parent.id):
             return False
         row = replace(row, parent=parent.id if parent else 0)
-        self._directory.add(index, row, blob, self._model, pages.scope)
+        self.directory.add(index, row, blob, self.model.key, pages.scope)
         return True
 
-    def _pages(self, namespace: str, tokens: Tokens) -> Pages:
-        return Pages(scope_of(self._model, namespace), tokens)
+    def _pages(self, namespace: str, tokens: Tokens, graft: int) -> Pages:
+        return Pages(scope_of(self.model.key, namespace, tokens[:graft]), tokens[graft:])
 
 
-def _pieces(rows: list[Row]) -> tuple[Piece, ...]:
-    return tuple(Piece(row.id, row.address, row.start, row.end) for row in rows)
+def _pieces(rows: list[Row], graft: int) -> tuple[Piece, ...]:
+    return tuple(Piece(row.id, row.address, graft + row.start, graft + row.end) for row in rows)

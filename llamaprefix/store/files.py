@@ -17,6 +17,7 @@ from llamaprefix.errors import StateError, StoreError
 _MAGIC = b"LLPFX\x00\x00\x01"
 HEADER_BYTES = len(_MAGIC) + 16
 _NAME = re.compile(r"[0-9a-f]{32}\.state")
+_LOST = (FileNotFoundError, IsADirectoryError, NotADirectoryError)  # other faults may pass
 
 
 def private(path: str | os.PathLike[str], flags: int) -> int:
@@ -51,9 +52,9 @@ class Files:
         try:
             content = np.fromfile(path, np.uint8)
         except OSError as error:
-            passing = error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+            is_lost = isinstance(error, _LOST) or error.errno == errno.EIO
             message = f"{path} can't be read: {error.strerror}"
-            raise (StoreError if passing else StateError)(message) from error
+            raise (StateError if is_lost else StoreError)(message) from error
         blob = content[HEADER_BYTES:]
         if content[:HEADER_BYTES].tobytes() != _header(address, blob):
             raise StateError(f"{path} is damaged")

@@ -23,6 +23,11 @@ SCHEMA = (
     "CREATE TABLE models (model BLOB PRIMARY KEY, name TEXT) WITHOUT ROWID",
     "CREATE TABLE weights (identity TEXT PRIMARY KEY, digest BLOB) WITHOUT ROWID",
 )
+# A store may lack these, or their rows for some of its objects. They are made when first written.
+_NOTES = {
+    "scopes": "scope BLOB PRIMARY KEY, namespace BLOB, owner BLOB, graft INTEGER",
+    "settings": "model BLOB PRIMARY KEY, weights BLOB, facts TEXT",
+}
 _COLUMNS = "id, parent, page, path, start, end, warmed, bytes, used"
 
 
@@ -81,6 +86,29 @@ class Index:
     def scalar(self, query: str, *values: object) -> Any:
         row = self.db.execute(query, values).fetchone()
         return row and row[0]
+
+    def note(self, table: str, *values: object) -> None:
+        self.db.execute(f"CREATE TABLE IF NOT EXISTS {table} ({_NOTES[table]}) WITHOUT ROWID")
+        self.db.execute(
+            f"INSERT OR IGNORE INTO {table} VALUES (?{', ?' * len(values[1:])})", values
+        )
+
+    def notes(self, table: str, where: str = "1", *values: object) -> list[Any]:
+        if not self._has(table):
+            return []
+        return self.db.execute(f"SELECT * FROM {table} WHERE {where}", values).fetchall()
+
+    def distinct(self, column: str) -> set[bytes]:
+        """The models or the scopes that have objects."""
+        found = self.db.execute(f"SELECT DISTINCT {column} FROM objects")
+        return {value for (value,) in found if type(value) is bytes}
+
+    def drop_unused_notes(self) -> None:
+        for table, key in (("models", "model"), ("settings", "model"), ("scopes", "scope")):
+            if self._has(table):
+                self.db.execute(
+                    f"DELETE FROM {table} WHERE {key} NOT IN (SELECT {key} FROM objects)"
+                )
 
     def total_bytes(self) -> int:
         """Of the files and of the index itself."""
@@ -155,6 +183,9 @@ class Index:
         while best is not None and best.start >= length:  # the match ends in an ancestor of it
             best = self._parent(best)
         return best, length
+
+    def _has(self, table: str) -> bool:
+        return bool(self.scalar("SELECT 1 FROM sqlite_master WHERE name = ?", table))
 
     def _parent(self, row: Row) -> Row:
         if not (parents := self.rows("id = ? AND start < ?", row.parent, row.start)):

@@ -72,4 +72,4 @@ def prune(directory: Directory, track: Track, budget: int | None) -> None:
         if budget is not None:
             directory.shrink(index, budget, spare_from=2**63 - 1)
         directory.sweep(index)
-        index.db.execute("DELETE FROM models WHERE model NOT IN (SELECT model FROM objects)")
+    directory.scrub()

@@ -33,20 +33,32 @@ class _Witness:
 
 
 @contextlib.contextmanager
-def assert_decodes_at_most(llm: Llama, tokens: int) -> Iterator[None]:
-    """Count what reaches `llama_decode` in the block: prompts and replies, from any thread."""
+def assert_decodes_at_most(
+    llm: Llama, tokens: int, *, prompts_only: bool = False
+) -> Iterator[None]:
+    """Count what reaches `llama_decode` in the block: prompts and replies, from any thread.
+
+    With `prompts_only`, replies, drafts and lookahead don't count.
+    """
     __tracebackhide__ = True
     backend = _backend_of(llm)
-    engine = backend.manager.engine
-    before = engine.decoded
+    engine, totals = backend.manager.engine, backend.manager.reporter.totals
+
+    def count() -> int:
+        return totals["prefilled_tokens"] if prompts_only else engine.decoded
+
+    before = count()
     with _watching(backend, _Witness(keeps_logits=False)) as witness:
         yield
-    if (decoded := engine.decoded - before) == 0 < tokens:
+    if (decoded := count() - before) == 0 < tokens:
         raise AssertionError("Nothing was decoded in the block. Read its stream, or expect 0.")
     if decoded > tokens:
         headline = f"{decoded:,} tokens were decoded, but at most {tokens:,} should have been."
         if witness.reports and (rest := decoded - sum(r.decoded_tokens for r in witness.reports)):
-            headline += f" Replies and warming took {rest:,} of them."
+            headline += (
+                f" {'Warming' if prompts_only else 'Replies and warming'} took {rest:,} of them."
+            )
+            headline += "" if prompts_only else " prompts_only=True leaves replies out."
         raise AssertionError(_with_reports(headline, witness.reports))
 
 

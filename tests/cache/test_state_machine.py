@@ -314,9 +314,30 @@ class Traffic(RuleBasedStateMachine):
         self.llm.prefix_cache.check()
 
 
-def run(kind, **options):
+class SharingTraffic(Traffic):
+    @rule(index=st.integers(0, 3), length=st.sampled_from([40, 90, 90, 120]))
+    def share(self, index, length):
+        prefix = self.chats[index][:length]
+        with contextlib.suppress(PinError):
+            self.pins.append((prefix, self.llm.prefix_cache.pin(prefix, shared=True)))
+            self.request((index, "grow", length), {"namespace": "b"}, {}, 2)
+            SEEN["grafts"] += any(top.start for top in self.tops("b"))
+
+    @rule()
+    def clear_a_namespace(self):
+        self.streams.clear()
+        self.wait_for_the_loop()
+        self.llm.with_cache(namespace="b").prefix_cache.clear()
+        assert not self.tops("b")
+
+    def tops(self, namespace):
+        manager = self.llm._prefix_loaded.backend.manager
+        return manager.call(manager.state.tree.tops).get(namespace, [])
+
+
+def run(kind, machine=Traffic, **options):
     SEEN.clear()
-    run_state_machine_as_test(lambda: Traffic(kind, **options), settings=SETTINGS)
+    run_state_machine_as_test(lambda: machine(kind, **options), settings=SETTINGS)
     for what in itertools.product(["sampled on", "fault on"], [False, True]):
         assert SEEN[what], f"never {what[0]} {'the loop' if what[1] else 'a caller'}'s thread"
 
@@ -371,6 +392,14 @@ def test_any_deterministic_traffic_equals_cold_bit_for_bit(kind, settings):
 @pytest.mark.parametrize("cache", [{"shift": True}, {"disk": "1MB"}], ids=["shift", "small"])
 def test_any_traffic_equals_cold_across_restarts(kind, cache, tmp_path):
     run(kind, cache={"directory": tmp_path, **cache})
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
+    cache = {"directory": tmp_path, "shift": kind == "dense"}
+    run(kind, SharingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
+    assert SEEN["grafts"]
 
 
 @pytest.mark.heals

@@ -264,3 +264,14 @@ def test_a_costly_miss_that_keeps_coming_back_logs_one_warning_without_text(load
     assert (record.name, record.levelno) == ("llamaprefix.misses", logging.WARNING)
     assert "message 0 ('system')" in record.message and "Move what changes" in record.message
     assert "10:" not in record.message and RULES[:8] not in record.message
+
+
+@pytest.mark.parametrize("order", [(1, 0, 2), (0, 2, 1), (2, 0, 1), (2, 1, 0)], ids=str)
+@pytest.mark.parametrize("is_chat", [False, True])
+def test_passages_in_another_order(load, order, is_chat):
+    llm = load()
+    for seeds in ((0, 1, 2), order):
+        context = "".join(f"Passage {n}: {words(5 + seed, 90)}\n" for n, seed in enumerate(seeds))
+        report = ask(llm, [system(RULES), user(context)] if is_chat else context).report
+    diagnosis = report.diagnose()
+    assert diagnosis.cause is Cause.REORDERED_PASSAGES and "one order" in diagnosis.cure

@@ -1,10 +1,11 @@
 import html
+import itertools
 import re
 import time
 import types
 
 from llamaprefix.cache import reporting
-from tests.support import Chat, ask, system, text, words
+from tests.support import Chat, ask, system, text, user, words
 
 HOSTILE = "<script>alert(1)</script>\x1b[2J\u202e"
 
@@ -63,3 +64,23 @@ def test_a_large_cache_is_cut_short(load):
     for seed in range(40):
         Chat(llm, seed, words(0, 30)).turn(5, max_tokens=1)
     assert rows(llm.prefix_cache.picture())[-1][-1] == "└─ 28 more"
+
+
+def test_more_counts_every_conversation_that_it_hides(load):
+    llm = load()
+    for first, second in itertools.product(range(20), range(3)):
+        llm.prefix_cache.warm([33 + first, 33 + second, 65])
+    shown = [row[-1] if len(row) < 4 else "" for row in rows(llm.prefix_cache.picture())]
+    assert "└─ 24 more" in shown
+
+
+def test_text_is_plain_and_tells_chats_apart_in_any_script(load):
+    llm, questions = load(), ["Привет,\n как твои дела?", "Пример из учебника", "你好吗", "你她呢"]
+    for question in questions:
+        ask(llm, [system("Ты помощник. " * 9), user(question)], max_tokens=1)
+    ask(llm.with_cache(namespace="alone"), [system("Be brief. " * 20), user("Where is Oslo?")])
+    picture = str(llm.prefix_cache.picture(text=True))
+    assert not {"\ufffd", "\\"} & set(picture.split("namespace ''")[1])
+    assert "<|im_" not in picture
+    for part in ("вет, как твои дела?", "мер из учебника", "好吗", "她呢", "Where is Oslo?"):
+        assert part in picture

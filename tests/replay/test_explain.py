@@ -1,5 +1,8 @@
 import json
+import subprocess
+import sys
 import tracemalloc
+from functools import partial
 
 import pytest
 from typer.testing import CliRunner
@@ -153,3 +156,76 @@ def test_a_log_is_streamed(tmp_path, name):
         assert tracemalloc.get_traced_memory()[1] < 1_000_000
     finally:
         tracemalloc.stop()
+
+
+def in_protocol(protocol, rules, question):
+    function = {"name": "f", "description": "Does it."}
+    call, schema = {"name": "f", "arguments": '{"a": 1}'}, {"type": "object"}
+    if protocol == "messages":
+        use = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
+        result = {"type": "tool_result", "tool_use_id": "c", "content": "Done"}
+        return {
+            "system": [{"type": "text", "text": rules}],
+            "messages": [user(question), {"role": "assistant", "content": [use]}, user([result])],
+            "tools": [function | {"input_schema": schema}],
+        }
+    if protocol == "responses":
+        result = {"type": "function_call_output", "call_id": "c", "output": "Done"}
+        return {
+            "instructions": rules,
+            "input": [user(question), {"type": "function_call", "call_id": "c", **call}, result],
+            "tools": [function | {"type": "function", "parameters": schema}],
+        }
+    calling = {"role": "assistant", "tool_calls": [{"id": "c", "function": call}]}
+    result = {"role": "tool", "tool_call_id": "c", "content": "Done"}
+    return {
+        "messages": [system(rules), user(question), calling, result],
+        "tools": [{"type": "function", "function": function | {"parameters": schema}}],
+    }
+
+
+def test_a_clock_is_found_alike_in_all_three_protocols(explain):
+    results = []
+    for protocol in ("chat", "messages", "responses"):
+        log = [in_protocol(protocol, f"{n}:00. {words(0, 900)}", "Why?") for n in range(8)]
+        results.append(json.loads(explain(jsonl(log), "--json").stdout))
+    assert results[0] == results[1] == results[2]
+    assert results[0]["hit_rate"] < 0.02 and results[0]["findings"][0]["cause"] == "changing_value"
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"content": [{"type": "thinking"}, {"type": "text", "text": "Yes"}]},
+        {"output": [{"type": "reasoning"}, {"content": [{"type": "output_text", "text": "Yes"}]}]},
+    ],
+    ids=["messages", "responses"],
+)
+def test_a_reply_in_another_protocol(explain, response):
+    result = explain(jsonl([{"prompt": "So? ", "response": response}, {"prompt": "So? Yes!"}]))
+    assert "Reused 7 of 12" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "status"), [('{"event": "start"}', 0), ("[INFO] started", 0), ('{"prompt": "a', 1)]
+)
+def test_the_run_goes_on_past_a_foreign_or_damaged_line(explain, line, status):
+    result = explain(f"{line}\n{jsonl(requests())}")
+    assert result.exit_code == status and "line 1" in result.stderr
+    assert "in 12 requests" in result.stdout
+
+
+@pytest.mark.parametrize("write", [jsonl, partial(json.dumps, indent=1)], ids=["lines", "array"])
+def test_a_log_comes_through_a_pipe(explain, write):
+    command = [
+        sys.executable,
+        "-m",
+        "llamaprefix",
+        "explain",
+        "-",
+        "--model",
+        tiny_model(),
+        "--json",
+    ]
+    piped = subprocess.run(command, input=write(requests()), capture_output=True, text=True)
+    assert piped.stdout == explain(jsonl(requests()), "--json").stdout

@@ -291,3 +291,17 @@ def test_a_call_s_logprobs_include_its_markers():
         (choice,) = server.chat(ASKED, tools=TOOLS, logprobs=True)["choices"]
         assert "".join(entry["token"] for entry in choice["logprobs"]["content"]) == CALL
         assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])
+
+
+@needs_templates
+def test_thoughts_that_a_new_question_strips_are_rewritten_history_and_no_change_of_tools():
+    model = tiny_model(chat_template=source("Qwen3.5-4B"))
+    call = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    thought = {"role": "assistant", "reasoning_content": "Norway, I think.", "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "a", "content": words(1, 300)}
+    chat = [user("Weather?"), thought, result]
+    with routes(model) as server:
+        server.chat(chat, tools=TOOLS, max_tokens=1)
+        chat += [{"role": "assistant", "content": "Rain."}, user("And Bergen?")]
+        found = server.post("/cache/lookup", messages=chat, tools=TOOLS)["diagnosis"]
+    assert (found["cause"], found["message"]) == ("rewritten_history", 1)

@@ -1,12 +1,14 @@
 """The live page, in a real browser."""
 
 import os
+import re
 import shutil
+import signal
 
 import pytest
 
 from tests.serve.process import serving
-from tests.support import WAIT, optional, words
+from tests.support import WAIT, optional, system, user, words
 
 HOSTILE = "<img src=x onerror='document.title=1'><script>document.title=1</script>"
 
@@ -50,3 +52,57 @@ def test_the_same_picture_comes_as_text_but_only_to_localhost_without_a_key():
         assert "└─ 0 to 5" in server.send("/cache/picture")[1]
         assert "'Hello'" in server.send("/cache/picture?text=true")[1]
         assert server.send("/cache/picture", headers={"Host": "example.test"})[0] == 403
+
+
+def test_the_operator_sees_it_all_at_a_glance_on_a_narrow_screen(page, tmp_path):
+    expect = optional("playwright.sync_api").expect
+    expect.set_options(timeout=1000 * WAIT)
+    keys = "--api-key", "red", "--api-key", "blue", "--metrics-key", "boss"
+    with serving(*keys, "--ram", "2MB", "--directory", tmp_path) as server:
+        for n in range(60):
+            rules = f"{n}:00. " * (n % 2) + words(0, 200)
+            body = {"messages": [system(rules), user(words(n, 60))], "max_tokens": 1}
+            server.send("/v1/chat/completions", body | {"cache_salt": "ann"}, "red")
+        page.set_viewport_size({"width": 400, "height": 800})
+        page.goto(f"{server.url}/cache")
+        page.get_by_label("Show prompt text").check()
+        page.get_by_label("API key").fill("boss")
+        rate = server.metric("cache_cached_tokens_total", "boss")
+        rate /= rate + server.metric("cache_decoded_tokens_total", "boss")
+        expect(page.locator("#recent")).to_contain_text(f"{rate:.0%} hit rate")
+        expect(page.locator("#tiers")).to_contain_text(re.compile(r"of 2\.0 MB.*of 21\.5 GB", re.S))
+        expect(page.locator("#tiers")).to_contain_text(re.compile(r"0 waiting. [1-9]\d* evictions"))
+        expect(page.locator("#causes li").first).to_contain_text("such as a clock")
+        expect(page.locator("#picture")).not_to_contain_text(re.compile(r"ann|:00\."))
+
+        page.get_by_label("API key").fill("red")
+        expect(page.locator("#picture")).to_contain_text(":00.")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 400
+        assert page.locator("#tiers").count() == 0
+        page.get_by_label("API key").fill("blue")
+        expect(page.locator("#recent")).to_contain_text("over 0 requests")
+
+
+def test_the_page_says_when_the_key_is_wrong_or_the_server_hangs(page):
+    expect = optional("playwright.sync_api").expect
+    expect.set_options(timeout=1000 * WAIT)
+    with serving("--api-key", "red") as server:
+        server.send("/cache/warm", {"prompt": "My secret"}, "red")
+        page.goto(f"{server.url}/cache")
+        status, secret = page.get_by_role("status"), page.get_by_text("My secret")
+        page.get_by_label("Show prompt text").check()
+        for wrong in ("green", "ключ"):
+            page.get_by_label("API key").fill(wrong)
+            expect(status).to_contain_text("does not know this key")
+            page.get_by_label("API key").fill("red")
+            expect(secret).to_be_visible()
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            page.get_by_label("Show prompt text").uncheck()
+            assert not secret.is_visible()
+            expect(status).to_contain_text("has not answered")
+            expect(page.locator("#overview")).to_be_empty()
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        expect(page.locator("#picture")).to_contain_text("Conversations: 1.")
+        expect(status).to_be_empty()

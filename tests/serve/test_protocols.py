@@ -5,6 +5,7 @@ import pydantic
 import pytest
 from openai.types import responses
 
+from llamaprefix.serve.tenants import tenants_by_digest
 from llamaprefix.testing import scripted_model, tiny_model
 from tests.serve.scripted import AGENT, ANSWER, CITY, FUNCTION, RESULT, THOUGHT, TOOLS, routes
 from tests.support import Meter, system, user, words
@@ -91,7 +92,7 @@ def test_a_stop_sequence_is_named(server):
 
 
 def test_messages_has_anthropic_s_key_and_errors():
-    with routes(tiny_model(), api_keys=("secret",)) as server:
+    with routes(tiny_model(), tenants=tenants_by_digest(["secret"], [])) as server:
         refused = server.post("/v1/messages", 401, messages=ASKED)
         assert (refused["type"], refused["error"]["type"]) == ("error", "authentication_error")
         server.http.headers["x-api-key"] = "secret"

@@ -83,3 +83,15 @@ def test_an_assertion_that_could_not_fail_is_refused(tiny_llama):
         tiny_llama(text(1, 50), stream=True)
     with pytest.raises(ConfigError, match="cache on"), assert_decodes_at_most(stock(), 1):
         pass
+
+
+def test_prompts_can_be_counted_alone(tiny_llama):
+    endless = {"max_tokens": None, "logit_bias": {258: -100}}
+    tiny_llama("a" * 1900, max_tokens=1)
+    with assert_decodes_at_most(tiny_llama, 5, prompts_only=True):
+        assert tiny_llama("a" * 1900 + "bcdef", **endless)["usage"]["completion_tokens"] > 100
+    with (
+        pytest.raises(AssertionError, match="6 tokens were decoded"),
+        assert_decodes_at_most(tiny_llama, 5, prompts_only=True),
+    ):
+        tiny_llama("a" * 1900 + "uvwxyz", **endless)

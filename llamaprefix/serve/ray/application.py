@@ -14,12 +14,13 @@ from ray.serve.handle import DeploymentHandle
 from llamaprefix.config import parse_size
 from llamaprefix.errors import ConfigError
 from llamaprefix.serve.app import make_app
-from llamaprefix.serve.bodies import Sampling
+from llamaprefix.serve.bodies import Prompted, Sampling
 from llamaprefix.serve.gate import GRACE_SECONDS, Rules
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
 from llamaprefix.serve.settings import MAX_QUEUE, Defaults, Settings
+from llamaprefix.serve.tenants import tenants_by_digest
 
 log = logging.getLogger("llamaprefix")
 
@@ -47,14 +48,16 @@ class Arguments(BaseModel):
     mmproj: str | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     sampling: Sampling = Field(default_factory=Sampling)
+    shared_prompts: list[Prompted] = Field(default_factory=list)
     cors_origins: list[str] = Field(default_factory=list)
 
 
 def build_app(arguments: dict[str, Any]) -> serve.Application:
     """The application builder. Keys come from the environment, to keep them out of the config."""
     given = Arguments.model_validate(arguments)
-    keys = tuple(os.environ.get("LLAMAPREFIX_API_KEYS", "").split())
-    if not (keys or given.allow_keyless):
+    names = "LLAMAPREFIX_API_KEYS", "LLAMAPREFIX_TENANTS"
+    tenants = tenants_by_digest(*(os.environ.get(name, "").split() for name in names))
+    if not (tenants or given.allow_keyless):
         raise ConfigError(
             "LLAMAPREFIX_API_KEYS is not set where Ray builds the application. Set it on the "
             "cluster or in runtime_env, or let anyone in with allow_keyless: true"
@@ -66,10 +69,13 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
         mmproj=given.mmproj,
         template_kwargs=given.chat_template_kwargs,
         sampling=given.sampling.sampling(),
+        shared=tuple(each.request() for each in given.shared_prompts),
     )
-    settings = Settings(given.model, llama, given.cache, len(keys), defaults=defaults)
+    settings = Settings(
+        given.model, llama, given.cache, len(set(tenants.values())), defaults=defaults
+    )
     rules = Rules(
-        api_keys=keys,
+        tenants=tenants,
         metrics_key=os.environ.get("LLAMAPREFIX_METRICS_KEY") or None,
         max_body=parse_size("max_body", given.max_body or settings.max_body),
         max_queue=given.max_queue,

@@ -12,14 +12,15 @@ from llamaprefix.serve.pins import name_of
 from llamaprefix.serve.ray.calls import ask_all, unless_refused
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.request import Request
-from llamaprefix.serve.service import Action, Tenant
+from llamaprefix.serve.service import Action
+from llamaprefix.serve.tenants import Tenant
 
 log = logging.getLogger("llamaprefix")
 
 _WELCOME_SECONDS = 5
 
 
-class SharedPins:
+class ReplicatedPins:
     def __init__(self, replicas: Any) -> None:
         self._replicas = replicas
         self._lock = asyncio.Lock()  # or a forget could overtake a pin on some replicas
@@ -35,6 +36,14 @@ class SharedPins:
         """Pin, unpin or forget. It goes on to its end even if the client leaves."""
         replies = await asyncio.shield(self._change(action, tenant, request))
         return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
+
+    async def clear(self, tenant: Tenant, salt: str | None) -> Json:
+        async def on_every_replica() -> list[Any]:
+            async with self._lock:
+                return await ask_all(self._replicas, "clear", tenant, salt, must=True)
+
+        replies = list(map(unless_refused, await asyncio.shield(on_every_replica())))
+        return {name: max(reply[name] for reply in replies) for name in replies[0]}
 
     async def _change(self, action: Action, tenant: Tenant, request: Request) -> list[Any]:
         async with self._lock:

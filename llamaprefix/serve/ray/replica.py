@@ -14,13 +14,14 @@ from ray import serve
 
 from llamaprefix.cache.fingerprints import digest
 from llamaprefix.chat.events import Json
-from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
+from llamaprefix.serve.activity import Overview
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.request import Request, Update
-from llamaprefix.serve.service import Action, LocalService, Tenant
+from llamaprefix.serve.service import Action, LocalService
 from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.tenants import Tenant
 
 _VISIBLE_GPUS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "GGML_VK_VISIBLE_DEVICES")
 
@@ -37,6 +38,7 @@ class Replica:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._report: dict[str, Any] = {"serial": 0, "held": b""}
         self._is_changed = False
+        self._expires = settings.cache.get("ttl") is not None
         self._is_new = True  # it has not been given the others' pins
 
     async def generate(
@@ -62,6 +64,14 @@ class Replica:
         finally:
             self._is_changed |= action != "lookup"
 
+    async def clear(self, tenant: Tenant, salt: str | None) -> Json | Refusal:
+        try:
+            return await self._service.clear(tenant, salt)
+        except Refusal as refusal:
+            return refusal
+        finally:
+            self._is_changed = True
+
     async def tokens(self, tenant: Tenant, request: Request) -> list[int] | Refusal:
         try:
             return await self._service.tokens(tenant, request)
@@ -80,18 +90,16 @@ class Replica:
     async def stats(self) -> tuple[str, Stats | None]:
         return self._name, (await self._service.stats()).get("0")
 
-    async def picture(self, tenant: Tenant, text: bool) -> tuple[str, Picture]:
-        return self._name, (await self._service.pictures(tenant, text=text))["0"]
+    async def overview(self, tenant: Tenant, text: bool) -> tuple[str, Overview]:
+        return self._name, (await self._service.overviews(tenant, text=text))["0"]
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """Ray passes a report on only if it differs from the last."""
-        if self._is_changed and self._llm.prefix_cache is not None:
-            self._is_changed = False
+        if (self._is_changed or self._expires) and self._llm.prefix_cache is not None:
+            was_used, self._is_changed = self._is_changed, False
             held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.manager)
-            self._report = {
-                "serial": self._report["serial"] + 1,
-                "held": array("Q", held).tobytes(),
-            }
+            if (prints := array("Q", sorted(held)).tobytes()) != self._report["held"] or was_used:
+                self._report = {"serial": self._report["serial"] + 1, "held": prints}
         return self._report
 
     def __del__(self) -> None:

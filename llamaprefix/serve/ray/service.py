@@ -12,17 +12,19 @@ from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.cache.fingerprints import route_of
 from llamaprefix.chat.events import Json
+from llamaprefix.chat.media import without_images
 from llamaprefix.chat.renderer import Renderer
 from llamaprefix.core.routing import Route
 from llamaprefix.dropin.vocabulary import Vocabulary
-from llamaprefix.insight.picture import Picture
 from llamaprefix.report import Stats
+from llamaprefix.serve.activity import Overview
 from llamaprefix.serve.ray.calls import GONE, ask_all, unless_refused
-from llamaprefix.serve.ray.pins import SharedPins
+from llamaprefix.serve.ray.pins import ReplicatedPins
 from llamaprefix.serve.refusal import Refusal, refusing
 from llamaprefix.serve.request import Request, Said, Update
-from llamaprefix.serve.service import Action, Tenant
+from llamaprefix.serve.service import Action
 from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.tenants import Tenant
 
 _TRIES = 3
 
@@ -41,14 +43,16 @@ class RayService:
         self._vocabulary = Vocabulary(settings.model, settings.llama.get("chat_format"))
         dialect = settings.defaults.handler().dialect(self._vocabulary, with_tools=True)
         self.lack_of_tools = dialect.lack_of_tools
-        self._pins = SharedPins(replicas)
+        self._pins = ReplicatedPins(replicas)
 
     async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
         self._pins.start()
         route, has_begun = await asyncio.to_thread(self._route, tenant, request), False
         for _ in range(_TRIES):
-            replies = self._streams.generate.remote(tenant, request, route=route)
+            replies = self._streams.generate.remote(
+                tenant, request, route=route, stores=request.store
+            )
             try:
                 async for reply in replies:
                     has_begun |= isinstance(reply, Said)
@@ -87,25 +91,29 @@ class RayService:
                 return answer
         raise _replica_died()
 
+    async def clear(self, tenant: Tenant, salt: str | None) -> Json:
+        self._vocabulary.reader.forget()
+        return await self._pins.clear(tenant, salt)
+
     async def stats(self) -> dict[str, Stats]:
         return {name: stats for name, stats in await ask_all(self._replicas, "stats") if stats}
 
-    async def pictures(self, tenant: Tenant, *, text: bool) -> dict[str, Picture]:
-        return dict(await ask_all(self._replicas, "picture", tenant, text))
+    async def overviews(self, tenant: Tenant, *, text: bool) -> dict[str, Overview]:
+        return dict(await ask_all(self._replicas, "overview", tenant, text))
 
     def _renderer(self, tenant: Tenant, request: Request) -> Renderer:
         settings = self._settings
+        may_remember = request.store and settings.cache.get("ttl") is None  # nothing sweeps here
         return self._vocabulary.renderer(
             settings.n_ctx,
-            tenant.namespace(request.salt),
+            tenant.namespace(request.salt) if may_remember else None,
             trims=settings.cache.get("overflow") == "trim",
             handler=settings.defaults.handler(request.options),
         )
 
     def _route(self, tenant: Tenant, request: Request) -> Route:
-        """There is no projector here, so an image counts as the text that stands for it."""
         renderer = self._renderer(tenant, request)
-        chat = [{k: v for k, v in each.items() if k != "images"} for each in request.messages or ()]
+        chat = without_images(request.messages or ())
         with contextlib.suppress(Refusal), refusing(request.prompt_field):
             reply = (self._settings.defaults.sampling | request.sampling).get("max_tokens")
             tokens, _ = renderer.request(chat or request.prompt_of(0), request.tools, reply)

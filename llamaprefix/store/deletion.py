@@ -1,0 +1,57 @@
+"""Deleting from a store by whose state it is, or by its age. It needs no model."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+
+from llamaprefix.store.addresses import name_of, scope_of
+from llamaprefix.store.directory import WRITE_SECONDS, Directory
+from llamaprefix.store.index import Index
+
+
+def owner_of(namespace: str) -> str:
+    """The server's namespaces are a tenant, a slash and a salt."""
+    return namespace.partition("/")[0]
+
+
+def scopes_of(index: Index, namespace: str) -> dict[bytes, int]:
+    """The namespace's scopes under every model that has objects, each with its graft."""
+    plain = dict.fromkeys((scope_of(model, namespace) for model in index.distinct("model")), 0)
+    noted = index.notes("scopes", "namespace = ?", name_of(namespace))
+    return plain | {scope: graft if type(graft) is int else 0 for scope, _, _, graft in noted}
+
+
+def delete_scopes(directory: Directory, index: Index, scopes: Iterable[bytes]) -> int:
+    """Returns the tokens deleted."""
+    rows = [row for scope in scopes for row in index.rows("scope = ?", scope)]
+    return sum(row.end - row.start for row in directory.delete(index, rows))
+
+
+def clear_namespace(directory: Directory, namespace: str) -> int:
+    """Returns the tokens deleted."""
+    with directory.writing() as index:
+        removed = delete_scopes(directory, index, scopes_of(index, namespace))
+    directory.scrub()
+    return removed
+
+
+def clear_tenant(directory: Directory, tenant: str) -> tuple[int, int]:
+    """Delete all its salts. Returns the tokens, and how many scopes are left of unknown owners."""
+    with directory.writing() as index:
+        noted = (row[0] for row in index.notes("scopes", "owner = ?", name_of(tenant)))
+        removed = delete_scopes(directory, index, {*noted, *scopes_of(index, f"{tenant}/")})
+        unknown = index.distinct("scope") - {row[0] for row in index.notes("scopes")}
+    directory.scrub()
+    return removed, len(unknown)
+
+
+def expire(directory: Directory, ttl: float, patience: float = WRITE_SECONDS) -> None:
+    """Delete what no model has used for `ttl` seconds."""
+    oldest = max(0, time.time_ns() - int(ttl * 1e9))
+    with directory.reading() as index:
+        if not index.rows("used < ? LIMIT 1", oldest):
+            return
+    with directory.writing(patience) as index:
+        directory.delete(index, index.rows("used < ?", oldest))
+    directory.scrub(patience)
