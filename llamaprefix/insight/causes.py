@@ -92,7 +92,7 @@ def _of_parting(evidence: Evidence, matched: int, paths: list[Tokens], chat: Cha
     message = None if index is None else chat.messages[index]
     is_reply = places.field_of(message, "role") == "assistant"
     is_repeat = common.together >= _LEAST_REPEAT and common.tokens >= common.ours
-    is_moved = common.tokens >= _LEAST_REPEAT and is_reordered(ours, theirs)
+    is_moved = common.together >= _LEAST_REPEAT and is_reordered(ours, theirs)
     is_in_tools = not is_reply and places.is_in_tools(chat, shared + our_text, len(shared))
     before, lost = shared[-_LOOK_BACK:], common.tokens
 
