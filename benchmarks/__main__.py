@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,7 +26,8 @@ from benchmarks import (
     quality,
     replicas,
 )
-from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, Setup
+from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, OUR_SERVER, Setup
+from benchmarks.shaped import SHAPES, shaped_model
 from llamaprefix.testing import smollm2
 
 # Each yields, for each of its targets, whether it was met.
@@ -60,7 +63,7 @@ _OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
 _OF_SERVER = {"loop": loop.many_users, "images": images.follow_ups}  # with llama-server, if given
 _NAMES = (
     f"peers ({', '.join(peers.catalogue(Path()))}), "
-    f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}"
+    f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}; and gpu, if it is named"
 )
 
 
@@ -70,13 +73,19 @@ def _file(meaning: str) -> Any:
 
 def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Default: all of {_NAMES}.")] = None,
-    model: Annotated[Path | None, _file("Default: SmolLM2.")] = None,
+    model: Annotated[Path | None, _file("For all but peers and gpu. Default: SmolLM2.")] = None,
+    shape: Annotated[
+        str | None,
+        typer.Option(
+            help=f"One of {', '.join(SHAPES)}. Default: 135m for peers; 1b and 8b for gpu."
+        ),
+    ] = None,
     llama_server: Annotated[Path | None, _file("The llama-server program.")] = None,
     example_server: Annotated[Path | None, _file("examples/server/server.py.")] = None,
     agent_log: Annotated[Path | None, _file("Agent runs, as JSONL with messages.")] = None,
     trace: Annotated[Path | None, _file("A trace in Mooncake's format.")] = None,
     only: Annotated[list[str] | None, typer.Option(help="Race only this contestant.")] = None,
-    both: Annotated[bool, typer.Option(help="Try all with flash attention and without.")] = False,
+    flash: Annotated[bool | None, typer.Option(help="For peers. Default: try both.")] = None,
     picture: Annotated[Path | None, typer.Option(help="Draw the peers' results here.")] = None,
 ) -> None:
     """Print the results as Markdown. The exit status is 1 if a target was missed."""
@@ -85,25 +94,40 @@ def main(
     known += [*(_OF_TRACE if trace else ()), *(_OF_LOG if agent_log else ())]
     names = [name for part in parts or known for name in (catalogue if part == "peers" else [part])]
     for name in names:
-        if name not in known:
+        if name not in (*known, "gpu"):
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
-    setup = Setup(model=model or smollm2())
+    if shape is not None and shape not in SHAPES:
+        raise typer.BadParameter(f"{shape!r} is no shape")
+    is_shaped = set(names) <= {*catalogue, "gpu"}  # then nothing is downloaded
+    setup = Setup(model=model or (shaped_model("toy") if is_shaped else smollm2()))
     given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {
         n: path.resolve()
         for n, path in given.items()
         if path and peers.starts(n, path.resolve(), setup)
     }
-    field = peers.Field(setup, programs, only or [], both)
+
+    def field(shape: str, keys: str = "f16") -> peers.Field:
+        own = replace(setup, model=shaped_model(shape), n_ctx=4096, keys=keys)
+        return peers.Field(own, programs, only or [], (False, True) if flash is None else (flash,))
 
     met: list[bool] = []
     records = {}
     for name in names:
         if name in catalogue:
-            records[catalogue[name].title], targets = peers.run(catalogue[name], field)
+            records[catalogue[name].title], targets = peers.run(
+                catalogue[name], field(shape or "135m")
+            )
             met += targets
             if picture is not None:
                 chart.draw(records, picture)
+        elif name == "gpu":
+            for size, keys in itertools.product(
+                [shape] if shape else ["1b", "8b"], ["f16", "q8_0"]
+            ):
+                print(f"\n## The {size} shape, with {keys} keys")
+                servers = replace(field(size, keys), only=only or [*programs, OUR_SERVER])
+                met += (each for w in peers.for_a_gpu() for each in peers.run(w, servers)[1])
         elif name in _OF_SERVER:
             met += _OF_SERVER[name](setup, programs.get(LLAMA_SERVER))
         elif trace and name in _OF_TRACE:

@@ -186,11 +186,9 @@ def against_llama_server(setup: Setup, log: Path, llama_server: Path | None) -> 
     if llama_server is None:
         return
     setup = replace(setup, n_ctx=_N_CTX)
-    for title, (tasks, _) in _workloads(log).items():
+    for title, (tasks, least) in _workloads(log).items():
         with contextlib.ExitStack() as stack:
-            servers = {
-                OUR_SERVER: Server(OUR_SERVER, None, replace(setup, options=("--draft",)), 0)
-            }
+            servers = {OUR_SERVER: Server(OUR_SERVER, None, setup, 0)}
             stack.callback(servers[OUR_SERVER].close)
             for kind in ("none", *SPEC_TYPES):
                 own = replace(setup, options=("--spec-type", kind))
@@ -203,3 +201,5 @@ def against_llama_server(setup: Setup, log: Path, llama_server: Path | None) -> 
             }
             ours, *theirs = _race(f"{title}, over HTTP", tasks[:6], entrants).values()
         yield report.target("Against llama-server's best", ours / max(theirs), 1, at_least=True)
+        if least > 1:
+            yield report.target("Time, against llama-server's defaults", theirs[0] / ours, 0.7)

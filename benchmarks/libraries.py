@@ -9,6 +9,7 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import llama_cpp
@@ -38,6 +39,7 @@ class Library:
             "n_threads_batch": setup.threads,
             "n_gpu_layers": 0 if setup.cache.get("deterministic") else setup.gpu_layers,
             "flash_attn": setup.flash,
+            "type_k": getattr(llama_cpp, f"GGML_TYPE_{setup.keys.upper()}"),
             "verbose": False,
         }
         self._setup, self._stack = setup, contextlib.ExitStack()
@@ -61,12 +63,12 @@ class Library:
         if self._states is not None and source >= 0:
             self.llm.load_state(self._states[source])
         with counting() as decoded:
-            seconds, arrivals = time_wave(wave, self._send, from_worker=self._setup.from_worker)
+            result = time_wave(wave, self._send, from_worker=self._setup.from_worker)
         if self._states is not None:
             state = self.llm.save_state()
             state.scores = np.zeros((1, 1), np.float32)  # 100 MB that nothing reads
             self._states.append(state)
-        return Result(sum(decoded), seconds, arrivals)
+        return replace(result, decoded=sum(decoded))
 
     def close(self) -> int:
         self.llm.close()

@@ -27,7 +27,7 @@ import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, OURS, Setup
 from benchmarks.lookahead import wait_for_lookahead
-from benchmarks.script import Script
+from benchmarks.script import SAMPLING, Script
 from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
 from llamaprefix.engine.batch import Run
@@ -36,7 +36,6 @@ from llamaprefix.serve.gate import Rules
 from llamaprefix.serve.service import LocalService
 
 _USERS, _REPLY, _QUESTION, _WAVES, _N_CTX = 32, 128, 20, 7, 256
-_SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 _BARE = "a bare loop"
 Chats = list[list[Any]]
 
@@ -128,7 +127,7 @@ class _Host:
         engine.clear()
         started = time.perf_counter()
         readers = self._threads.map(lambda each: [each.get() for _ in range(_REPLY)], queues)
-        settings: Any = {"temp": _SAMPLING["temperature"], "top_k": _SAMPLING["top_k"]}
+        settings: Any = {"temp": SAMPLING["temperature"], "top_k": SAMPLING["top_k"]}
         samplers: list[Any] = [llm._init_sampler(**settings) for _ in chats]
         runs = [Run(seq, 0, prompt, 1) for seq, prompt in enumerate(tokens)]
         for batch in [*([seq] for seq in range(_USERS)), *[range(_USERS)] * (_REPLY - 1)]:
@@ -164,7 +163,7 @@ def _call(method: str, *arguments: Any) -> Any:
 
 
 def _arguments() -> dict[str, Any]:
-    return {"max_tokens": _REPLY, "stream": True, **_SAMPLING}
+    return {"max_tokens": _REPLY, "stream": True, **SAMPLING}
 
 
 def _over_http(port: int, chats: Chats) -> float:

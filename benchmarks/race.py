@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import random
+import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 from rich.progress import track
@@ -17,6 +20,8 @@ from rich.progress import track
 from benchmarks.contestant import Contestant, Result
 from benchmarks.report import notes
 from benchmarks.script import Request, best_prefixes
+
+_PAUSE = 0.2  # seconds after a wave, in which a server may work ahead
 
 
 @dataclass
@@ -43,6 +48,25 @@ class Record:
         return [ours / theirs for ours, theirs in zip(self.seconds, other.seconds, strict=True)]
 
 
+class _Replies:
+    """What one contestant has sampled, to send back in place of the script's stand-ins."""
+
+    def __init__(self) -> None:
+        self._texts: dict[tuple[str, str], str] = {}  # by the question and the stand-in
+
+    def note(self, wave: list[Request], texts: list[str]) -> None:
+        for request, text in zip(wave, texts, strict=False):
+            if request.is_sampled:
+                self._texts[request.messages[-1]["content"], request.stand_in] = text
+
+    def put_in(self, request: Request) -> Request:
+        messages: list[Any] = request.messages[:1]
+        for before, each in itertools.pairwise(request.messages):
+            text = self._texts.get((before["content"], each["content"]), each["content"])
+            messages.append(each | {"content": text})
+        return replace(request, messages=messages)
+
+
 def one_by_one(requests: Iterable[Request]) -> list[list[Request]]:
     return [[request] for request in requests]
 
@@ -54,6 +78,7 @@ def race(
 ) -> dict[str, Record]:
     """Those that are `restarted` get a new process for every wave."""
     records = {label: Record() for label in entrants}
+    replies = {label: _Replies() for label in entrants}
     running: dict[str, Contestant] = {}
     sources = iter(best_prefixes([request for wave in waves for request in wave]))
 
@@ -69,7 +94,9 @@ def race(
             running |= {label: entrants[label]() for label in order if label not in running}
             source = max(next(sources)[1] for _ in wave)
             for label in order:
-                result = running[label].serve(wave, source)
+                result = running[label].serve(list(map(replies[label].put_in, wave)), source)
+                replies[label].note(wave, result.texts)
+                time.sleep(_PAUSE if wave[0].is_sampled else 0)
                 records[label].decoded += result.decoded
                 if wave[0].timed:
                     records[label].results.append(result)

@@ -1,4 +1,4 @@
-"""Writing chats. Replies are scripted, so that every contestant gets exactly the same requests."""
+"""Writing chats, so that every contestant gets the same questions and replies of one length."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from llamaprefix.testing.prose import prose
 
-REPLY_TOKENS, QUESTION_TOKENS = 16, 20
+REPLY_TOKENS, SAMPLED_TOKENS, QUESTION_TOKENS = 16, 128, 20
+SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Request:
     prompt: list[int]
     reply: list[int]
     timed: bool  # False for a chat's opening turn, which is cold for every contestant
+    stand_in: str = ""  # the script's text, if the contestant is to sample its own reply instead
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.stand_in)
 
     @property
     def evaluated(self) -> list[int]:
@@ -29,21 +35,21 @@ class Request:
     @property
     def arguments(self) -> dict[str, Any]:
         """A bias is the one way to script a reply that every server understands."""
-        return {
-            "messages": self.messages,
-            "max_tokens": len(self.reply),
-            "temperature": 0,
-            "logit_bias": {str(self.reply[0]): 100},
-            "stream": True,
-        }
+        scripted = {"temperature": 0, "logit_bias": {str(self.reply[0]): 100}}
+        common = {"messages": self.messages, "max_tokens": len(self.reply), "stream": True}
+        return common | (SAMPLING if self.is_sampled else scripted)
 
 
 class Script:
-    """Writes chats for one model. A reply repeats one word, unless it is to be `natural`."""
+    """Writes chats for one model. A reply repeats one word, unless it is to be `natural`.
 
-    def __init__(self, model: Path, *, natural: bool = False) -> None:
+    If it is `sampled`, the model writes its replies itself. It must be one that never stops.
+    """
+
+    def __init__(self, model: Path, *, natural: bool = False, sampled: bool = False) -> None:
         self._vocabulary = Llama(str(model), vocab_only=True, verbose=False)
-        self._natural = natural
+        self._natural, self._sampled = natural, sampled
+        self._length = SAMPLED_TOKENS if sampled else REPLY_TOKENS
         ends = (self._vocabulary.token_eos(), self._vocabulary.token_bos())
         eos, bos = (self._vocabulary.detokenize([end], special=True).decode() for end in ends)
         template = self._vocabulary.metadata["tokenizer.chat_template"]
@@ -68,20 +74,24 @@ class Script:
         tokens: int = QUESTION_TOKENS,
         *,
         timed: bool = True,
-        length: int = REPLY_TOKENS,
+        length: int = 0,
     ) -> Request:
         """Add a question and its reply to `chat`."""
         chat.append(self.message("user", seed, tokens))
         return self.answer(chat, seed, timed=timed, length=length)
 
     def answer(
-        self, chat: list[Any], seed: object, *, timed: bool = True, length: int = REPLY_TOKENS
+        self, chat: list[Any], seed: object, *, timed: bool = True, length: int = 0
     ) -> Request:
+        length = length or self._length
         reply = self.tokenize(self.message("assistant", (seed, "reply"), 2 * length)["content"])
         if not self._natural:
             reply = [next(filter(self._repeats_cleanly, reply[1:]))] * length
-        request = Request(list(chat), self.render(chat), reply[:length], timed)
-        chat.append({"role": "assistant", "content": self._text(request.reply)})
+        text = self._text(reply := reply[:length])
+        request = Request(
+            list(chat), self.render(chat), reply, timed, text if self._sampled else ""
+        )
+        chat.append({"role": "assistant", "content": text})
         return request
 
     def _repeats_cleanly(self, token: int) -> bool:

@@ -20,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.contestant import (
     EXAMPLE_SERVER,
+    NGRAMS,
     OUR_SERVER,
     SLOT_FILES,
     SLOTS_IN_TURN,
@@ -29,6 +30,7 @@ from benchmarks.contestant import (
     time_wave,
 )
 from benchmarks.script import Request
+from llamaprefix.serve.settings import N_CTX
 
 _PROMPT_TOKENS = ("llamacpp:prompt_tokens_total", "llamaprefix_cache_decoded_tokens_total")
 _SLOT_FILE = "slot.bin"
@@ -45,7 +47,7 @@ class Server:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         if name == OUR_SERVER:
-            command = _ours(setup, self.port)
+            command = _ours(setup, self.port, token_bytes)
         elif name == EXAMPLE_SERVER:
             config = Path(self._scratch.name, "config.json")
             own = replace(setup, folder=setup.folder or config.parent / "sequences")
@@ -55,6 +57,7 @@ class Server:
             command = [program, *_llama_server(setup, self.port, token_bytes)]
             command += ["--slot-save-path", setup.folder] if self._slot else []
             command += ["--slot-prompt-similarity", 0] if name == SLOTS_IN_TURN else []
+            command += ["--spec-type", "ngram-simple"] if name == NGRAMS else []
         command += setup.options
         log = Path(self._scratch.name, "log")
         with log.open("w") as output:
@@ -67,11 +70,11 @@ class Server:
 
     def serve(self, wave: list[Request], source: int) -> Result:
         before = self._prompt_tokens()
-        seconds, arrivals = time_wave(wave, self._send)
+        result = time_wave(wave, self._send)
         if self._slot is not None:  # off the clock, as our writer is
             self._move_slot("save")
         replies = sum(len(request.reply) - 1 for request in wave)
-        return Result(self._prompt_tokens() - before + replies, seconds, arrivals)
+        return replace(result, decoded=self._prompt_tokens() - before + replies)
 
     def post(self, path: str, body: object) -> Any:
         with self._open(path, body) as reply:
@@ -117,14 +120,15 @@ class Server:
             yield reply
 
 
-def _ours(setup: Setup, port: int) -> list[object]:
+def _ours(setup: Setup, port: int, token_bytes: int) -> list[object]:
+    """On its defaults, but for what the workload is about. A tight budget pays for the mirror."""
+    tight = ["--n-ctx", setup.n_ctx, "--pool-tokens", setup.n_ctx]
+    tight += ["--ram", setup.budget - setup.n_ctx * token_bytes]
     return [
         *(sys.executable, "-m", "llamaprefix", "serve", setup.model, "--port", port),
-        *("--n-ctx", setup.n_ctx, "--n-threads", setup.threads, "--ram", setup.budget),
-        *("--n-gpu-layers", setup.gpu_layers, "--flash-attn" if setup.flash else "--no-flash-attn"),
-        *("--pool-tokens", setup.n_ctx * (setup.slots if setup.flash else 1)),
-        # Scripted replies repeat one word, which drafts would guess, and others run in our pauses.
-        *("--no-draft", "--no-lookahead"),
+        *(["--n-ctx", setup.n_ctx] if setup.n_ctx > N_CTX else []),
+        *(["--type-k", setup.keys] if setup.keys != "f16" else []),
+        *(tight if setup.is_tight else []),
         *(["--shift"] if setup.shift else []),
         *(["--directory", setup.folder] if setup.folder else []),
     ]
@@ -137,9 +141,9 @@ def _llama_server(setup: Setup, port: int, token_bytes: int) -> list[object]:
         *("--model", setup.model, "--host", "127.0.0.1", "--port", port),
         *("--offline", "--no-ui", "--metrics", "--threads", setup.threads),
         *("--n-gpu-layers", 999 if setup.gpu_layers < 0 else setup.gpu_layers),
-        *("--flash-attn", "on" if setup.flash else "off", "--cache-ram", left // 1024**2),
+        *("--flash-attn", "on" if setup.flash else "off", "--cache-ram", max(0, left) // 1024**2),
         *("--parallel", setup.slots, "--ctx-size", setup.slots * setup.n_ctx),
-        *("--no-kv-unified", "--no-cache-idle-slots"),
+        *("--no-kv-unified", "--no-cache-idle-slots", "--cache-type-k", setup.keys),
         *(["--cache-reuse", 48] if setup.shift else []),
     ]
 

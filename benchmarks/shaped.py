@@ -27,7 +27,12 @@ class Shape(NamedTuple):
     feed_forward: int
 
 
-SHAPES = {"toy": Shape(2, 256, 4, 2, 512)}
+SHAPES = {
+    "toy": Shape(2, 256, 4, 2, 512),
+    "135m": Shape(30, 576, 9, 3, 1536),  # SmolLM2-135M
+    "1b": Shape(16, 2048, 32, 8, 8192),  # Llama 3.2 1B
+    "8b": Shape(32, 4096, 32, 8, 14336),  # Llama 3.1 8B
+}
 
 _TEMPLATE = (
     "{% for m in messages %}{{ '<|start_header_id|>' + m['role'] + '<|end_header_id|>\n\n' "

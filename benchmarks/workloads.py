@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from benchmarks.script import QUESTION_TOKENS, REPLY_TOKENS, Request, Script
+from benchmarks.script import QUESTION_TOKENS, Request, Script
 
 
 def interleaved(
@@ -16,7 +16,7 @@ def interleaved(
     opening: int = 1250,
     turns: int = 4,
     users: int = 4,
-    length: int = REPLY_TOKENS,
+    length: int = 0,
 ) -> Iterator[Request]:
     """The users take turns."""
     chats: list[list[Any]] = [
@@ -31,14 +31,14 @@ def interleaved(
 def side_requests(script: Script) -> Iterator[Request]:
     """One long chat, with a short request for a title after every turn."""
     chat: list[Any] = []
-    for turn in range(12):
+    for turn in range(9):
         yield script.turn(chat, turn, QUESTION_TOKENS if turn else 1250, timed=turn > 0)
         title = [{"role": "system", "content": "Write a title for these notes."}]
         yield script.turn(title, ("title", turn), 60, timed=turn > 0)
 
 
 def agents(script: Script, log: Path, runs: int = 3, steps: int = 5) -> Iterator[Request]:
-    """Recorded runs advance in turn. What the agent said is replaced by the scripted replies."""
+    """Recorded runs advance in turn. What the agent said is replaced by the script's replies."""
     lines = log.read_text("utf-8-sig").split("\n")
     recorded = [iter(json.loads(line)["messages"]) for line in filter(str.strip, lines)][:runs]
     chats: list[list[Any]] = [[] for _ in recorded]
@@ -57,14 +57,14 @@ def edits(script: Script) -> Iterator[Request]:
     chat: list[Any] = []
     for turn in range(4):
         yield script.turn(chat, turn, 100 if turn else 700, timed=False)
-    for again in range(8):
+    for again in range(6):
         del chat[-1]
         yield script.answer(chat, ("again", again))
         yield script.turn(chat[:2], ("edit", again))
         yield script.turn(chat, ("more", again))
 
 
-def no_reuse(script: Script, count: int = 21, tokens: int = 400) -> Iterator[Request]:
+def no_reuse(script: Script, count: int = 17, tokens: int = 400) -> Iterator[Request]:
     """Prompts that share only the template's first tokens."""
     for index in range(count):
         yield script.turn([script.message("system", index, tokens)], index, timed=index > 0)
@@ -81,10 +81,10 @@ def dropping(script: Script, turns: int, limit: int) -> Iterator[Request]:
 
 
 def trimmed(script: Script) -> Iterator[Request]:
-    """A chat of about 700 tokens that loses its oldest turn with every new one."""
+    """A chat of eight turns that loses its oldest turn with every new one."""
     chat: list[Any] = [script.message("system", "rules", 100)]
-    for turn in range(12):
+    for turn in range(7):
         script.turn(chat, turn)
-    for turn in range(12, 25):
-        yield script.turn(chat, turn, timed=turn > 12)
+    for turn in range(7, 24):
+        yield script.turn(chat, turn, timed=turn > 7)
         del chat[1:3]

@@ -1,6 +1,8 @@
 import logging
+import os
 import signal
 
+import llama_cpp
 import pytest
 
 from llamaprefix import Llama
@@ -8,6 +10,9 @@ from llamaprefix.testing import tiny_model
 from tests.support import QUIET
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+
+if layers := os.environ.get("LLAMAPREFIX_GPU_LAYERS"):  # for ours, and for the cold oracle
+    llama_cpp.Llama.__init__.__kwdefaults__["n_gpu_layers"] = int(layers)
 
 
 @pytest.fixture(params=[False, True], ids=["plain", "flash"])

@@ -50,6 +50,10 @@ _SHAPES_LOGITS = (
     "type_v",
 )
 
+needs_mirror = pytest.mark.skipif(
+    llama_cpp.__version__ == "0.3.36", reason="its flash attention covers every cell of the pool"
+)
+
 
 def text(seed, length):
     """Printable tokens. Two seeds below 90 differ in their first token."""

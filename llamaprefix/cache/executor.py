@@ -153,6 +153,7 @@ class Executor:
 
     def isolate(self, branch: Branch | None) -> Branch | None:
         """Leave only `branch` in the engine, as sequence 0, which is where stock code looks."""
+        self.engine.hand_over()
         for other in list(self.state.branches.values()):
             if other is not branch:
                 self.swap_out(other)

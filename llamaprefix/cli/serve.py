@@ -22,6 +22,7 @@ from llamaprefix.serve.bodies import Prompted, Sampling
 from llamaprefix.serve.request import Request
 from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Defaults, Settings
 from llamaprefix.serve.tenants import tenants_by_digest
+from llamaprefix.serve.tuning import describe
 
 if TYPE_CHECKING:
     from llamaprefix.serve.service import Service
@@ -61,7 +62,7 @@ def serve(
     n_threads: Annotated[
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
     ] = None,
-    n_batch: Annotated[int, _option("Model", min=1)] = 512,
+    n_batch: Annotated[int | None, _option("Model", "Default: by the device.", min=1)] = None,
     n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
     flash_attn: Annotated[
         bool | None, _option("Model", "Default: yes, unless --directory has state without.")
@@ -91,7 +92,7 @@ def serve(
     repeat_penalty: Annotated[float | None, _option(_DEFAULTS, min=0.1, max=10)] = None,
     max_tokens: Annotated[int | None, _option(_DEFAULTS, min=1)] = None,
     pool_tokens: Annotated[
-        int | None, _option("Cache", "Cells for all running requests. Default: --n-ctx.")
+        int | None, _option("Cache", "Cells for all running requests. Default: by free memory.")
     ] = None,
     parallel: Annotated[int | None, _option("Cache", "The most requests in one batch.")] = None,
     ram: Annotated[str, _option("Cache")] = "2GiB",
@@ -229,9 +230,9 @@ def _show_request_log() -> None:
 def _in_process(stack: ExitStack, settings: Settings) -> Service:
     from llamaprefix.serve.service import LocalService
 
-    return LocalService(
-        stack.enter_context(closing(settings.load())), settings.tenants, settings.defaults
-    )
+    llm = stack.enter_context(closing(settings.load()))
+    notes.print(describe(llm), soft_wrap=True)
+    return LocalService(llm, settings.tenants, settings.defaults)
 
 
 def _on_ray(

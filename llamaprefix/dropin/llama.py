@@ -79,6 +79,7 @@ class Llama(Views):
     """
 
     _prefix_default_config: CacheConfig | None = CacheConfig()
+    _prefix_loader = Loader
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, prefix_cache: ConfigLike = None, **kwargs: Any
@@ -94,7 +95,7 @@ class Llama(Views):
                 self.tokenizer_ = kwargs.get("tokenizer") or CheckedTokenizer(self, loaded.lifetime)
             return
 
-        loader = loaded.loader = Loader(os.fspath(model_path), config, kwargs)
+        loader = loaded.loader = self._prefix_loader(os.fspath(model_path), config, kwargs)
         loaded.keeps_every_row = bool(kwargs.get("logits_all"))
         with loader.capabilities.listening():
             super().__init__(os.fspath(model_path), **loader.arguments)

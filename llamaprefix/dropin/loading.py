@@ -25,6 +25,7 @@ from llamaprefix.engine.kinds import lack_of_prefixes
 from llamaprefix.engine.proof import disproof
 from llamaprefix.engine.upstream import LlamaContext
 from llamaprefix.errors import ConfigError, EngineError, StateError
+from llamaprefix.scheduler.advice import Advice, Limit
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.store import weights
 from llamaprefix.store.addresses import digest
@@ -107,7 +108,10 @@ class Loader:
             draft=config.draft,
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
-        return Backend(EngineLoop(manager, parallel), config, tokenizer, logits_all=llm._logits_all)
+        loop = EngineLoop(manager, parallel)
+        if pool.branches > 1:
+            loop.scheduler.advice = Advice(_cures(params, parallel))
+        return Backend(loop, config, tokenizer, logits_all=llm._logits_all)
 
     def _prove(self, kind: type[Engine], context: LlamaContext) -> bool:
         missing, earlier = upstream.missing_names(), self._why_not
@@ -152,3 +156,14 @@ class Loader:
                 identity.explain(facts, differences),
             )
         return disk
+
+
+def _cures(params: api.llama_context_params, parallel: int) -> dict[Limit, str]:
+    cures = {Limit.POOL: "with a larger pool_tokens they would share batches"}
+    if params.flash_attn_type == api.LLAMA_FLASH_ATTN_TYPE_DISABLED:
+        cures[Limit.ATTENTION] = (
+            "with flash_attn=True and a larger pool_tokens they would share batches"
+        )
+    if parallel < _PARALLEL:
+        cures[Limit.PARALLEL] = f"a parallel above {parallel} would put more of them in a batch"
+    return cures

@@ -24,6 +24,8 @@ from llamaprefix.errors import EngineError, StateError
 Logits = NDArray[np.float32]
 NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
+TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
+
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _GGML_BF16 = 30
 _SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others lose accuracy
@@ -54,6 +56,7 @@ class Engine:
         has_window = api.llama_model_n_swa(self._model) > 0
         self.n_batch: int = (api.llama_n_ubatch if has_window else api.llama_n_batch)(ctx)
         self.most_together: int = api.llama_n_ubatch(ctx)
+        self.n_cells: int = api.llama_n_ctx(ctx)
         self.n_vocab: int = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._n_sequences = self._scratch = min(api.llama_n_seq_max(ctx) - 1, MAX_SEQUENCES)
         self._empty = self._read(self._scratch, _WHOLE)
@@ -73,7 +76,7 @@ class Engine:
         assert memory is not None
         return Pool(
             memory,
-            cells=api.llama_n_ctx(self._ctx),
+            cells=self.n_cells,
             branches=1 if one_branch else self._n_sequences,
             idle_cells_cost=memory.has_cells and not idle_cells_are_free,
             can_shift=isinstance(memory, Dense)
@@ -105,6 +108,9 @@ class Engine:
         self.decoded += image.n_cells
         image.decode(self._ctx, seq, position, self.n_batch)
         api.llama_synchronize(self._ctx)
+
+    def hand_over(self) -> None:
+        """Other code is about to use the context, and must find all of each sequence there."""
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""

@@ -11,12 +11,18 @@ import contextlib
 import struct
 from collections.abc import Iterator
 
+import numpy as np
+
 from llamaprefix.core.memory import Memory
 from llamaprefix.core.span import Blob
 from llamaprefix.errors import StateError
 
 HEADER_BYTES = 8  # a magic number and a sequence id
 _NO_CELLS = struct.pack("=II", 1, 0)  # a section of one stream without cells
+_CELL = struct.Struct("=iIi")  # its position, a count of 1, and its sequence
+_DATA = struct.Struct("=IIII")  # whether values are transposed, the layers, and two rotations
+_BY_CELL = struct.Struct("=iQ")  # before a layer's keys or values: their type, and a cell's bytes
+_BY_DIMENSION = struct.Struct("=iII")  # or, if transposed: the type, its bytes, and the dimensions
 _MOST_SEQUENCES = 256
 _CELL_EXTRA_BYTES = 12  # the 2-D position and token that M-RoPE models keep for each cell
 
@@ -62,6 +68,38 @@ def _read_cells(state: Blob, extra: int) -> Iterator[tuple[int, frozenset[int]]]
         offset += 8 + extra + 4 * n_seqs
     if count and struct.unpack_from("=I", state.data, offset)[0] > 1:
         raise ValueError("not the flag that the keys and values start with")
+
+
+def transpose_values(block: Blob) -> None:
+    """Turn a dense model's block, in place, into what the other attention kernel saves.
+
+    Flash attention keeps a cell's values together, and plain attention a dimension's. The values
+    must be F16. It raises `StateError` on any other layout, which may leave the block half changed.
+    """
+    try:
+        _, count = struct.unpack_from("=II", block.data, HEADER_BYTES)
+        offset = HEADER_BYTES + len(_NO_CELLS) + count * _CELL.size
+        was_transposed, layers, *rotations = _DATA.unpack_from(block.data, offset)
+        _DATA.pack_into(block.data, offset, not was_transposed, layers, *rotations)
+        offset += _DATA.size
+        for _ in range(layers):
+            offset += _BY_CELL.size + count * _BY_CELL.unpack_from(block.data, offset)[1]
+        for _ in range(layers):
+            if was_transposed:
+                kind, _, width = _BY_DIMENSION.unpack_from(block.data, offset)
+                _BY_CELL.pack_into(block.data, offset, kind, 2 * width)
+            else:
+                kind, row_bytes = _BY_CELL.unpack_from(block.data, offset)
+                _BY_DIMENSION.pack_into(block.data, offset, kind, 2, width := row_bytes // 2)
+            start, offset = offset + _BY_CELL.size, offset + _BY_CELL.size + 2 * width * count
+            values = block[start:offset].view(np.uint16)
+            values[:] = values.reshape(
+                (width, count) if was_transposed else (count, width)
+            ).T.ravel()
+        if offset != len(block):
+            raise ValueError("more follows the values")
+    except (struct.error, ValueError, OverflowError) as error:
+        raise StateError("the saved values have an unknown layout") from error
 
 
 def check_context_state(state: bytes, size: int, architecture: str) -> None:

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
 from llamaprefix.core.state import Pool
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import openmp
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.engine.mirror import MirroredEngine
 from llamaprefix.errors import EngineError, StateError
 
 _PREFIX = 3  # tokens
@@ -33,14 +38,10 @@ def disproof(engine: Engine, pool: Pool) -> str | None:
 def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
     tokens = np.random.default_rng(0).integers(engine.n_vocab, size=_PREFIX + 1, dtype=np.int32)
     length = min(_PREFIX, engine.n_batch)
-
-    def last_token(seq: int, position: int) -> Logits:
-        logits: Logits = engine.decode([Run(seq, position, tokens[-1:], 1)])[0][0].copy()
-        engine.remove(seq)
-        return np.nan_to_num(logits, nan=np.nan, neginf=0)  # some models rule tokens out
+    prefix, last_token = Run(0, 0, tokens[:length], 0), partial(_last_token, engine, tokens[-1:])
 
     without_prefix, others = last_token(0, 0), {}
-    engine.decode([Run(0, 0, tokens[:length], 0)])
+    engine.decode([prefix])
     block = engine.save_block(0, 0, length, lambda size: True)
     checkpoint = engine.save_checkpoint(0, lambda size: pool.memory.needs_checkpoints)
     if pool.branches > 1:
@@ -52,4 +53,22 @@ def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict
     if checkpoint is not None:
         engine.load_checkpoint(0, checkpoint)
     others["a restore"] = last_token(0, length)
+    if isinstance(engine, MirroredEngine):
+        engine.restore_block(0, block, length)
+        others["a copy to the mirror"] = last_token(0, length, engine.decode_in_mirror)
+        engine.decode_in_mirror(prefix)
+        others["a copy from the mirror"] = last_token(0, length)
     return plain, without_prefix, others
+
+
+def _last_token(
+    engine: Engine,
+    token: Tokens,
+    seq: int,
+    position: int,
+    decode: Callable[[Run], Logits] | None = None,
+) -> Logits:
+    run = Run(seq, position, token, 1)
+    logits: Logits = (decode(run) if decode else engine.decode([run])[0])[0].copy()
+    engine.remove(seq)
+    return np.nan_to_num(logits, nan=np.nan, neginf=0)  # some models rule tokens out

@@ -70,12 +70,16 @@ def as_stock(params: api.llama_context_params, n_ctx: int) -> None:
     params.n_seq_max = most if params.embeddings else stock.n_seq_max
 
 
-def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:
+def most_cells(model: api.llama_model_p, n_ctx: int) -> int:
     """LongRoPE models switch their factors by the size of the pool, not of the request."""
     original = original_context(model)
-    if padded(n_ctx) <= original < padded(pool):
+    return original - original % _CELL_PADDING if padded(n_ctx) <= original else 2**30
+
+
+def _check_rope(model: api.llama_model_p, n_ctx: int, pool: int) -> None:
+    if pool > max(n_ctx, most := most_cells(model, n_ctx)):
         raise ConfigError(
-            f"pool_tokens ({pool}) must not pass {original} on this model unless n_ctx does: "
+            f"pool_tokens ({pool}) must not pass {most} on this model unless n_ctx does: "
             "it would switch the model to its long-context RoPE factors"
         )
 

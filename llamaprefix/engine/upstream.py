@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 import llama_cpp
 from llama_cpp import llama_cpp as api
+from llama_cpp._ctypes_extensions import load_shared_library
 from llama_cpp._internals import LlamaContext, LlamaModel, LlamaSampler
 from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
@@ -38,6 +39,10 @@ JINJAS_CRITERION = "Jinja2ChatFormatter.__call__.<locals>.stop_on_last_token"
 library = api._lib  # for the C functions that have no binding
 _KV_ROWS = b"Flash Attention over K/V rows enabled"
 log_lock = forking.fork_safe_lock()
+
+
+def ggml_library(name: str) -> ctypes.CDLL:
+    return load_shared_library(name, api._base_path)
 
 
 @functools.cache

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from llamaprefix.engine.context import TILE
 from llamaprefix.scheduler.request import Request, Status
 
-TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
 _MOST_SHORT = 8  # prefills of up to a tile are not cut, and so many are done in one step
 
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from llamaprefix.cache.executor import Decoding
 from llamaprefix.cache.manager import KVCacheManager
-from llamaprefix.engine.context import NO_ROWS, Logits
-from llamaprefix.scheduler.batching import TILE, Batch, prefill_batches
+from llamaprefix.engine.context import NO_ROWS, TILE, Logits
+from llamaprefix.scheduler.batching import Batch, prefill_batches
 from llamaprefix.scheduler.drafts import Drafter
 from llamaprefix.scheduler.request import Output, Request, Status
 from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler

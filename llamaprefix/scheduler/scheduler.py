@@ -11,6 +11,7 @@ from llamaprefix.core.plan import Demand, Plan, Reservation
 from llamaprefix.core.planner import LEAST_SHARED
 from llamaprefix.core.stored import NOTHING_STORED
 from llamaprefix.core.tokens import common_prefix
+from llamaprefix.scheduler.advice import Advice, Limit
 from llamaprefix.scheduler.request import NotWorthIt, Output, Request, Status
 
 TURN_SECONDS = 2.0  # how long a request runs before it is preempted for one that has waited as long
@@ -44,8 +45,10 @@ class Scheduler:
         self.running: dict[Handle, Request] = {}  # the oldest first
         self.placing: Request | None = None  # an exception from `schedule` belongs to this one
         self.step_seconds = 0.0  # how long the last step took
+        self.parallel = parallel
+        self.advice = Advice({})
         self._manager = manager
-        self._parallel = parallel
+        self._limit: Limit | None = None  # that the queue is waiting for
         self._last_return = 0.0  # when a punctual caller last came back
         # What was found about those who wait holds until `running` changes.
         self._uncached: dict[Request, int] = {}
@@ -164,9 +167,18 @@ class Scheduler:
                     return admitted
             if placed is _Placed.YES:
                 admitted.append(request)
+                if self._limit is not None:
+                    self.advice.note(self._limit, now - request.since)
             elif placed is _Placed.NO_ROOM and not is_blocked:
-                is_blocked, self._refused = True, request
+                is_blocked, self._refused, self._limit = True, request, self._present_limit()
+        if not self.waiting:
+            self._limit = None
         return admitted
+
+    def _present_limit(self) -> Limit:
+        if len(self.running) >= self.parallel:
+            return Limit.PARALLEL
+        return Limit.ATTENTION if self._manager.state.pool.idle_cells_cost else Limit.POOL
 
     def _place_in_queue(self, request: Request) -> float:
         if request not in self._uncached:
@@ -192,7 +204,7 @@ class Scheduler:
         return False
 
     def _admit(self, request: Request, now: float) -> _Placed:
-        if request is self._refused or len(self.running) >= self._parallel:
+        if request is self._refused or len(self.running) >= self.parallel:
             return _Placed.NO_ROOM
         others = list(self.running.values())
         headroom = 0 if request.handle.resident() else _HEADROOM

@@ -6,8 +6,6 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from joblib import cpu_count
-
 from llamaprefix.chat import media
 from llamaprefix.chat.formats import JinjaFormat
 from llamaprefix.chat.options import ChatOptions, check_template_kwargs, with_thinking
@@ -17,6 +15,7 @@ from llamaprefix.dropin.chat_handler import EventHandler
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.engine.identity import USUAL
 from llamaprefix.serve.request import Request
+from llamaprefix.serve.tuning import TunedLlama, default_arguments
 
 log = logging.getLogger("llamaprefix.misses")
 
@@ -71,26 +70,17 @@ class Settings:
         return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx) + images
 
     def load(self) -> Llama:
-        """docs/server.md gives the reason for each default."""
-        cores = max(1, cpu_count() // self.neighbours)
-        threads = self.llama.get("n_threads")
-        defaults: dict[str, Any] = {
-            "n_ctx": N_CTX,
-            "n_threads": max(min(cores, 4), cores // 2),
-            "n_threads_batch": threads or cores,
-            "n_gpu_layers": 0 if self.cache.get("deterministic") else -1,
-            "flash_attn": True,
-            "swa_full": bool(self.cache.get("deterministic")),
-            "verbose": False,
-        }
         given = {name: value for name, value in self.llama.items() if value is not None}
+        is_exact = bool(self.cache.get("deterministic"))
+        chosen = default_arguments(given, neighbours=self.neighbours, is_exact=is_exact)
+        arguments = chosen | {"n_ctx": N_CTX} | given
         cache = {"draft": True, "lookahead": True} | self.cache
-        llm = Llama(self.model, prefix_cache=cache, **defaults | given)
+        llm = TunedLlama(self.model, prefix_cache=cache, **arguments)
         if "flash_attn" in given or not _is_stored_without_flash(llm):
             return llm
         llm.close()
         log.warning("so flash attention is off; --flash-attn would leave that state unused")
-        return Llama(self.model, prefix_cache=cache, **defaults | given | {"flash_attn": False})
+        return TunedLlama(self.model, prefix_cache=cache, **arguments | {"flash_attn": False})
 
 
 def _is_stored_without_flash(llm: Llama) -> bool:

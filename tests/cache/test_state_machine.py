@@ -25,9 +25,11 @@ from hypothesis.stateful import (
 )
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
+from llamaprefix.engine import mirror
 from llamaprefix.engine.context import Engine
 from llamaprefix.scheduler import loop
 from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
+from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import KINDS, tiny_model
 from tests.support import (
     EOS,
@@ -41,6 +43,7 @@ from tests.support import (
     cold,
     costing,
     looked_ahead,
+    needs_mirror,
     text,
     until,
     user,
@@ -103,10 +106,11 @@ class Traffic(RuleBasedStateMachine):
     )
     def load(self, ram, pool, n_batch):
         cache = {"ram": ram, "pool_tokens": pool, **self.cache}
-        self.llm = Llama(
-            self.path, n_ctx=N_CTX, n_batch=n_batch, prefix_cache=cache, **QUIET, **self.settings
-        )
+        self.llm = self.make(cache, {"n_ctx": N_CTX, "n_batch": n_batch, **QUIET, **self.settings})
         self.llm._prefix_loaded.backend.witnesses.append(self.witness)
+
+    def make(self, cache, arguments):
+        return Llama(self.path, prefix_cache=cache, **arguments)
 
     @precondition(lambda self: "directory" in self.cache)
     @rule()
@@ -335,6 +339,11 @@ class SharingTraffic(Traffic):
         return manager.call(manager.state.tree.tops).get(namespace, [])
 
 
+class ServedTraffic(Traffic):
+    def make(self, cache, arguments):
+        return Settings(str(self.path), arguments | {"n_gpu_layers": 0}, cache).load()
+
+
 def run(kind, machine=Traffic, **options):
     SEEN.clear()
     run_state_machine_as_test(lambda: machine(kind, **options), settings=SETTINGS)
@@ -400,6 +409,23 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
     cache = {"directory": tmp_path, "shift": kind == "dense"}
     run(kind, SharingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
     assert SEEN["grafts"]
+
+
+@needs_mirror
+@pytest.mark.heals
+@pytest.mark.parametrize("shift", [False, True])
+def test_any_traffic_equals_cold_through_the_mirror(shift, monkeypatch):
+    costing(monkeypatch, further_token=0.02)
+    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 2), ("_CHUNK", 50)):
+        monkeypatch.setattr(mirror, name, value)
+    engine = mirror.MirroredEngine
+    decode = engine.decode_in_mirror
+    monkeypatch.setattr(
+        engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
+    )
+    run("dense", ServedTraffic, cache={"shift": shift, "lookahead": True})
+    assert SEEN["mirror"] > 500
+    assert 0 < SEEN["accepted"] < SEEN["draft"]
 
 
 @pytest.mark.heals

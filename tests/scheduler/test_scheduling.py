@@ -7,6 +7,7 @@ from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.planner import Planner
 from llamaprefix.scheduler import runner
+from llamaprefix.scheduler.advice import COSTLY_SECONDS
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
 from llamaprefix.scheduler.request import Cancelled, Request, Status
@@ -212,3 +213,29 @@ def test_a_request_waits_for_the_disk_outside_the_batch(load, tmp_path):
     reading.blobs = {piece: writer.disk.read(piece) for piece in reading.wanted}
     loop.submit(reading)
     assert loop.finish() == text(1, 300)[-1:]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cure"),
+    [
+        ({"cache": {"pool_tokens": 4096}}, "flash_attn=True"),
+        ({"flash_attn": True}, "a larger pool_tokens"),
+        ({"cache": {"pool_tokens": 4096, "parallel": 1}}, "a parallel above 1"),
+    ],
+)
+def test_a_setting_that_keeps_requests_waiting_is_named_once(load, caplog, settings, cure):
+    llm = load(**settings)
+    own = llm._prefix_loaded.backend.loop.scheduler
+    if own._manager.state.pool.idle_cells_cost and settings.get("flash_attn"):
+        pytest.skip("here idle cells are not free")
+    stepper = Stepper(llm, own.parallel)
+    stepper.loop.scheduler.advice = own.advice
+    for wait, warnings in ((1, 0), (COSTLY_SECONDS, 1), (COSTLY_SECONDS, 1)):
+        for seed in range(2):
+            stepper.generate(text(seed, 700))
+        stepper.step(2)
+        stepper.now += wait
+        stepper.finish()
+        said = [r.getMessage() for r in caplog.records if r.name == "llamaprefix.settings"]
+        assert len(said) == warnings
+    assert cure in said[0]

@@ -1,0 +1,207 @@
+"""What a server chooses for itself, and the mirror that it gives a CPU's pool."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import llama_cpp
+import numpy as np
+import pytest
+
+from llamaprefix import StateError
+from llamaprefix.engine import devices, layout
+from llamaprefix.engine.batch import Run
+from llamaprefix.engine.mirror import MirroredEngine
+from llamaprefix.serve.settings import Settings
+from llamaprefix.testing import tiny_lora, tiny_model
+from tests.serve.process import serving
+from tests.support import (
+    QUIET,
+    TOLERANCE,
+    Recorder,
+    ask,
+    batches,
+    cold,
+    needs_mirror,
+    text,
+    wrapped,
+)
+
+N_CTX = 1024
+pytestmark = needs_mirror
+
+
+@pytest.fixture
+def served():
+    with contextlib.ExitStack() as stack:
+
+        def served(kind="dense", cache=None, **arguments):
+            arguments = {"n_ctx": N_CTX, "n_gpu_layers": 0, **QUIET, **arguments}
+            cache = {"draft": False, "lookahead": False, "ram": "16MiB", **(cache or {})}
+            llm = Settings(str(tiny_model(kind)), arguments, cache).load()
+            return stack.enter_context(contextlib.closing(llm))
+
+        yield served
+
+
+def engine_of(llm):
+    return llm._prefix_loaded.backend.manager.engine
+
+
+@contextlib.contextmanager
+def kernels(llm):
+    """Yields each decode's size, and whether it was in the pool, which has flash attention."""
+    seen = []
+
+    def note(real, ctx, batch):
+        seen.append((batch.n_tokens, ctx == llm.ctx))
+        return real(ctx, batch)
+
+    with wrapped("llama_decode", note):
+        yield seen
+
+
+def test_a_long_prompt_takes_flash_attention_and_its_reply_and_next_turn_the_mirror(served):
+    llm = served()
+    with kernels(llm) as seen:
+        first = ask(llm, text(1, 300), 3)
+        second = ask(llm, first.tokens + text(2, 29), 2)
+    assert seen == [(300, True), (1, False), (1, False), (30, False), (1, False)]
+    assert second.decoded == 30
+
+
+def test_a_short_chat_stays_in_the_pool(served):
+    llm = served()
+    with kernels(llm) as seen:
+        ask(llm, text(1, 30), 3)
+    assert seen == [(30, True), (1, True), (1, True)]
+
+
+def test_chats_in_turn_and_their_edits_lose_nothing_to_the_mirror(served):
+    llm = served()
+    chats = [ask(llm, text(n, 600), 5).tokens for n in range(3)]
+    for chat in chats:
+        assert ask(llm, chat + text(9, 19)).decoded == 20
+        assert ask(llm, chat[:400] + text(8, 20)).decoded == 20
+
+
+def test_a_batch_of_short_prefills_is_split_and_equals_cold(served):
+    llm, prompts = served(), [text(n, 330) for n in range(3)]
+    engine = engine_of(llm)
+    for seq, prompt in enumerate(prompts):
+        engine.decode([Run(seq, 0, np.array(prompt[:300], np.int32), 0)])
+    with kernels(llm) as seen:
+        rows = engine.decode(
+            [Run(seq, 300, np.array(p[300:], np.int32), 1) for seq, p in enumerate(prompts)]
+        )
+    assert seen == [(30, False)] * 3
+    for prompt, row in zip(prompts, rows, strict=True):
+        assert np.abs(row[0] - cold(llm, prompt)[-1]).max() <= TOLERANCE
+
+
+def test_four_long_chats_share_batches_with_no_option(served):
+    llm, recorders = served(), [Recorder() for _ in range(4)]
+    for n in range(4):
+        llm.prefix_cache.warm(text(n, 800))
+
+    def send(n):
+        llm(text(n, 801), max_tokens=200, temperature=0, **recorders[n].arguments)
+
+    with batches() as seen, ThreadPoolExecutor(4) as pool:
+        list(pool.map(send, range(4)))
+    assert max(map(len, seen)) == 4
+    for recorder in recorders:
+        recorder.assert_cold(llm)
+
+
+def test_what_the_mirror_decoded_is_stored_as_flash_attention_reads_it(served, load, tmp_path):
+    llm = served(cache={"directory": tmp_path})
+    tokens = ask(llm, text(1, 300), 40).tokens
+    llm.close()
+    assert ask(load(cache={"directory": tmp_path}, flash_attn=True), tokens).decoded == 1
+
+
+def test_a_server_finds_what_was_stored_with_flash_attention_and_one_context(
+    served, load, tmp_path
+):
+    earlier = load(cache={"directory": tmp_path}, flash_attn=True)
+    tokens = ask(earlier, text(1, 300)).tokens
+    earlier.close()
+    assert ask(served(cache={"directory": tmp_path}), tokens).decoded == 1
+
+
+@pytest.mark.parametrize(
+    ("spare_contexts", "contexts", "has_mirror"),
+    [(100, 4, True), (3.5, 2, True), (1.5, 1, False), (-5, 1, False)],
+)
+def test_the_pool_follows_free_memory(served, monkeypatch, spare_contexts, contexts, has_mirror):
+    weights = tiny_model().stat().st_size
+    free = 16 * 2**20 + weights + int(2 * spare_contexts * N_CTX * 1024)
+    monkeypatch.setattr(devices, "free_host_bytes", lambda: free)
+    llm = served()
+    assert llm.prefix_cache.stats().engine_capacity == contexts * N_CTX
+    assert isinstance(engine_of(llm), MirroredEngine) == has_mirror
+
+
+def test_a_containers_limit_bounds_free_memory(monkeypatch, tmp_path):
+    monkeypatch.setattr(devices, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit.write_text("max\n")
+    assert devices.free_host_bytes() > 2**20
+    limit.write_text(f"{2**20}\n")
+    assert devices.free_host_bytes() < 2**20
+
+
+def test_ggml_tells_a_devices_memory():
+    assert devices.free_device_bytes(devices.CPU) > 2**28
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kind": "hybrid"},
+        {"kind": "swa"},
+        {"kind": "recurrent"},
+        {"kind": "qwen2vl"},
+        {"flash_attn": False},
+        {"type_k": llama_cpp.GGML_TYPE_Q8_0, "type_v": llama_cpp.GGML_TYPE_Q8_0},
+        {"cache": {"deterministic": True}},
+    ],
+    ids=str,
+)
+def test_what_the_mirror_cannot_serve_has_none(served, options):
+    llm = served(**options)
+    assert type(engine_of(llm)) is not MirroredEngine
+    assert llm.prefix_cache is not None
+
+
+def test_an_adapter_is_never_left_out(served):
+    ask(served(lora_path=str(tiny_lora())), text(1, 300))
+
+
+def test_a_mirror_that_fails_its_proof_is_not_used(served, monkeypatch):
+    transpose = layout.transpose_values
+
+    def spoil(block):
+        transpose(block)
+        block[-600:] = 64
+
+    monkeypatch.setattr(layout, "transpose_values", spoil)
+    llm = served()
+    assert not isinstance(engine_of(llm), MirroredEngine)
+    ask(llm, text(1, 300))
+
+
+def test_a_block_of_another_layout_is_refused():
+    with pytest.raises(StateError, match="unknown layout"):
+        layout.transpose_values(np.ones(200, np.uint8))
+
+
+def test_given_settings_stand(served):
+    llm = served(cache={"pool_tokens": 1280, "parallel": 2}, n_batch=128)
+    assert llm.prefix_cache.stats().engine_capacity == 1280
+    assert (llm._prefix_loaded.backend.loop.scheduler.parallel, llm.n_batch) == (2, 128)
+
+
+def test_the_server_prints_what_it_chose():
+    with serving("--n-ctx", "512", "--n-gpu-layers", "0") as server:
+        assert "On the CPU with --flash-attn, --n-threads 1" in server.log
+        assert "--n-batch 512, --pool-tokens 2048, --parallel 32" in server.log
