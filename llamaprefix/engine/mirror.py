@@ -7,6 +7,7 @@ by cell, and plain attention over that sequence's cells alone is much quicker.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,6 +19,9 @@ from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import TILE, Engine, Logits
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.settings import padded
+from llamaprefix.errors import StateError
+
+log = logging.getLogger("llamaprefix")
 
 LEAST_CELLS = 256  # in a shorter sequence, attention is too small a part of a decode
 LEAST_TOKENS = 8  # decoding so many in the mirror saves what copying the sequence there costs
@@ -65,8 +69,8 @@ class MirroredEngine(Engine):
         ):
             return self.decode_in_pool(runs)
         if len(runs) == 1:
-            return [self.decode_in_mirror(runs[0])]
-        return [np.copy(self.decode_in_mirror(run)) for run in runs]
+            return [self._decode_alone(runs[0])]
+        return [np.copy(self._decode_alone(run)) for run in runs]
 
     def decode_in_pool(self, runs: Sequence[Run]) -> list[Logits]:
         for run in runs:
@@ -151,6 +155,13 @@ class MirroredEngine(Engine):
     def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
         self._write_back(self._mirrored)
         return super().attention_cells()
+
+    def _decode_alone(self, run: Run) -> Logits:
+        try:
+            return self.decode_in_mirror(run)
+        except StateError as error:
+            log.warning("%s; decoding with flash attention instead", error)
+            return self.decode_in_pool([run])[0]
 
     def _write_back(self, seq: int | None) -> None:
         if seq is not None and seq == self._mirrored:

@@ -63,8 +63,8 @@ def refusing(prompt_field: str) -> Iterator[None]:
     except ContextOverflow as error:
         # Agents look for these words, Anthropic's and OpenAI's, to know when to compact a chat.
         message = (
-            f"prompt is too long: {error.tokens} tokens > {error.n_ctx - 1} maximum. "
-            f"This model's maximum context length is {error.n_ctx} tokens. {error}"
+            f"{error}; prompt is too long: {error.tokens} tokens > {error.n_ctx - 1} maximum. "
+            f"This model's maximum context length is {error.n_ctx} tokens."
         )
         raise Refusal(400, message, prompt_field, "context_length_exceeded") from error
     except TEMPLATE_FAULTS as error:

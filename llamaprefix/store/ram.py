@@ -33,7 +33,7 @@ class RamTier:
             return False
         rank = HIGHEST if span.refs else self.policy.rank(span)
         while self.state.tree.saved_bytes + nbytes > self.budget:
-            if not self._evict_one(rank):
+            if not (self._evict_one(rank) or self._drop_a_copy(span)):
                 return False
         return True
 
@@ -76,6 +76,17 @@ class RamTier:
     def _offer(self, span: Span) -> None:
         self._leaves.offer(span)
         self._spares.offer(span)
+
+    def _drop_a_copy(self, saving: Span) -> bool:
+        """Give up a block that is also in the engine, unless it is on the way to `saving`."""
+        for branch in self.state.branches.values():
+            for span in branch.tip.ancestry():
+                if span.refs or span.seqs & saving.seqs:
+                    break
+                if span.block:
+                    self.state.tree.drop_block(span)
+                    return True
+        return False
 
     def _evict_one(self, rank: Rank) -> bool:
         """Evict the coldest leaf, or a spare checkpoint if that saves less work for its bytes."""

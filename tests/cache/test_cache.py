@@ -222,3 +222,12 @@ def test_a_method_patched_on_the_instance_does_not_merge_namespaces(load):
     llm = load()
     llm.create_completion = functools.partial(llm.create_completion)
     assert [ask(llm.with_cache(namespace=name), text(0, 50)).cached for name in "ab"] == [0, 0]
+
+
+def test_copies_of_what_the_engine_holds_make_room_for_a_pin(load):
+    llm = load(cache={"ram": 300_000, "pool_tokens": 2048}, flash_attn=True)
+    for seed in range(4):
+        llm.prefix_cache.pin(text(seed, 120)).release()
+    with llm.prefix_cache.pin(text(9, 120)) as pin:
+        assert pin._saved_bytes() < 150_000
+        assert ask(llm, text(0, 121)).decoded == 1

@@ -439,8 +439,8 @@ def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
     [
         (
             "dense",
-            "restore_block",
-            lambda real: lambda e, seq, blob, stop: real(e, seq, blob, stop - 1),
+            "restore_block",  # past the few tokens that the proof at load would catch
+            lambda real: lambda e, seq, blob, stop: real(e, seq, blob, stop - (stop > 3)),
             ConsistencyError,
         ),
         (

@@ -169,7 +169,7 @@ def test_an_image_can_be_pinned_and_scored(kind):
         assert not calls and not Seen(llm, kind, chat).image_calls
         other = llm.prefix_cache.lookup([showing(picture(2), "Remember this.")])
         assert other.matched_tokens < 40 and other.diagnose().cause
-        assert "<|im_start|>user" in str(llm.prefix_cache.picture(text=True))
+        assert "Remember this." in str(llm.prefix_cache.picture(text=True))
 
 
 def test_the_state_after_an_image_can_be_saved_and_gone_on_from(kind):

@@ -27,9 +27,8 @@ def tokenize():
     for path in sys.argv[1:]:
         print(path, flush=True)
         llm = Llama(path, vocab_only=True, verbose=False)
-        for unit in {UNITS!a}:
-            text = (unit * (16_000 // len(unit))).encode(errors="surrogateescape")
-            assert llm.tokenize(text) or text.isspace()
+        runs = (unit * (16_000 // len(unit)) for unit in {UNITS!a})
+        assert sum(len(llm.tokenize(run.encode(errors="surrogateescape"))) for run in runs) > 16_000
     print("done")
 
 threading.stack_size(4 * 2**20)  # half the usual

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 from llama_cpp import LlamaGrammar
-from llamaprefix.serve.constraints import Constraints
 
+from llamaprefix.chat.constraints import Mask, guided_vocabulary
 from llamaprefix.core.ngrams import Guess, Guesser, History
 from llamaprefix.scheduler.drafts import BatchCosts
 from llamaprefix.testing import assert_equals_cold
@@ -212,7 +212,9 @@ def test_what_a_schema_forces_is_drafted(load, kind):
     }
 
     def answer(llm):
-        mask = Constraints(llm).processor(schema, "schema")
+        vocabulary = guided_vocabulary(llm._model.vocab, ())
+        compact = json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}})
+        mask = Mask(vocabulary, f"start: %json {compact}", "schema")
         return steps(llm, "Hi", max_tokens=99, seed=1, logits_processor=[mask])
 
     (ours, few), (theirs, many) = answer(load(kind, DRAFT)), answer(load(kind))

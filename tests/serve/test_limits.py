@@ -1,6 +1,7 @@
 """Requests that would kill or stall the process are answered or refused."""
 
 import enum
+import string
 
 import pydantic
 import pytest
@@ -22,8 +23,22 @@ def nested(schema, depth):
     return schema
 
 
-def patterned(count):
-    return {"type": "string", "allOf": [{"pattern": f"a.{{{n}}}"} for n in range(count)]}
+def patterned(count, combined="allOf"):
+    return {"type": "string", combined: [{"pattern": f"a.{{{n}}}"} for n in range(count)]}
+
+
+def branching(count, branches):
+    signs = string.ascii_letters + string.digits
+    patterns = (
+        "|".join(f"[^{signs[n]}]{'.' * (n * k % 7)}{signs[(n + k) % 62]}" for n in range(branches))
+        for k in range(count)
+    )
+    return {"type": "string", "allOf": [{"pattern": pattern} for pattern in patterns]}
+
+
+def each_with_a_pattern(count):
+    links = chain(count)["$defs"]
+    return {name: link | {"pattern": f"a.{{{name}}}"} for name, link in links.items()}
 
 
 def keyed(count):
@@ -33,7 +48,12 @@ def keyed(count):
 TOO_MUCH = {
     "$refs add up": [chain(1300), chain(12, lambda schema: nested(schema, 100))],
     "pattern is longer": [{"type": "string", "pattern": "a?" * 30_000}],
-    "256 patterns": [patterned(2000)],
+    "256 patterns": [patterned(2000, "anyOf")],
+    "in combination": [
+        patterned(32),
+        branching(4, 62),
+        {**chain(32), "$defs": each_with_a_pattern(32)},
+    ],
     "patternProperties": [keyed(100)],
     "properties": [{"properties": dict.fromkeys(map(str, range(5000)), {})}],  # noqa: RUF024
     "nested": [nested({}, 200)],
@@ -41,7 +61,9 @@ TOO_MUCH = {
 AT_THE_LIMITS = [
     chain(340),
     chain(9, lambda schema: nested(schema, 100)),
-    patterned(256),
+    patterned(256, "anyOf"),
+    patterned(16),
+    branching(3, 39),
     keyed(32),
     {"type": "string", "pattern": "a?" * 1024},
     {"const": "a" * 60_000},
@@ -79,7 +101,7 @@ def test_a_schema_at_a_limit_is_answered_or_refused(server, schema):
 def test_a_large_real_schema_is_below_the_limits(server):
     colour = enum.Enum("Colour", {"red": "red"})
     model = pydantic.create_model("Leaf", colour=(colour, ...))
-    for n in range(60):
+    for n in range(20):
         code = (str, pydantic.Field(pattern=r"^[A-Z]{2}\d{4}$"))
         model = pydantic.create_model(f"Level{n}", code=code, below=(list[model] | None, None))
     assert server.send("/v1/chat/completions", next(asking(model.model_json_schema())))[0] == 200

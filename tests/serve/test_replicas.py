@@ -23,7 +23,7 @@ NO_END = {"logit_bias": {str(EOS): -100}}
 @pytest.fixture(scope="module")
 def psutil():
     optional("ray")
-    return optional("psutil")  # Ray brings it
+    return optional("psutil")
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +95,16 @@ def test_pin_and_forget_reach_every_replica(server):
     assert count(", pinned") == 2
     assert server.send("/cache/forget", body, "blue") == (200, {"removed_tokens": 200})
     assert count("pinned") == server.send("/cache/lookup", body, "blue")[1]["cached_tokens"] == 0
+
+
+def test_clear_reaches_every_replica_and_the_page_has_them_all(server):
+    body = {"prompt": words(23, 200), "cache_salt": "cleared here"}
+    server.send("/cache/pin", body, "blue")
+    assert server.send("/cache/overview", key="blue")[1].count("cleared here") == 2
+    status, answer = server.send("/cache/clear", {"cache_salt": "cleared here"}, "blue")
+    assert (status, answer) == (200, {"removed_tokens": 200, "unattributed": 0})
+    assert "cleared here" not in server.send("/cache/overview", key="blue")[1]
+    assert server.send("/cache/lookup", body, "blue")[1]["cached_tokens"] == 0
 
 
 def test_a_client_that_leaves_stops_its_replica(server):

@@ -65,9 +65,8 @@ def test_a_chats_logprobs_are_those_of_the_text_before_a_stop(server, oracle, st
     reply = chat(
         server, "Hi", logprobs=True, top_logprobs=2, stop=whole[8:], stream=stream, **arguments
     )
-    entries = [
-        e for each in (reply if stream else [reply]) for e in each.choices[0].logprobs.content
-    ]
+    parts = [each.choices[0].logprobs for each in (reply if stream else [reply])]
+    entries = [entry for part in parts if part for entry in part.content]
     assert "".join(each.token for each in entries) == whole[:8]
     rows = oracle([257, *b"user\nHi", 258, 10, 257, *b"assistant\n", *whole[:7].encode()])[-8:]
     for entry, row in zip(entries, rows, strict=True):

@@ -50,6 +50,8 @@ def test_a_killed_writer_loses_nothing_that_flush_confirmed(kind, tmp_path):
         writer = PROCESSES.Process(target=write_forever, args=(kind, tmp_path, 80 * moment, theirs))
         writer.start()
         assert ours.poll(WAIT) and ours.recv() is None
+        if moment % 2:  # on a slow machine, every other kill comes before the first flush
+            assert ours.poll(WAIT)
         time.sleep(rng.uniform(0, 0.08))
         writer.kill()
         writer.join()
