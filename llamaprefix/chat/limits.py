@@ -60,7 +60,7 @@ def check_schemas(schemas: Sequence[Any]) -> None:
         branches = sorted(map(_branches, set(patterns[first:])), reverse=True)
         _require(
             math.prod(branches[: min(intersections + 1, _ENOUGH)]) <= MOST_BRANCHES,
-            "its patterns are too complex in combination, by allOf or beside a $ref, anyOf or oneOf",
+            "its patterns are too complex in combination, by allOf, $ref, anyOf or oneOf",
         )
         _require(
             sum(depths.values()) <= MOST_REFERENCE_DEPTH,

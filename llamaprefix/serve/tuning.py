@@ -1,6 +1,7 @@
 """The settings that a server chooses for itself, from the device, its free memory and the model.
 
-docs/server.md gives the reason for each. None of them is part of the key of state on disk.
+docs/server.md gives the reason for each. Of them, only flash attention is part of the key of
+state on disk.
 """
 
 from __future__ import annotations

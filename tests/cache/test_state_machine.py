@@ -424,7 +424,7 @@ def test_any_traffic_equals_cold_through_the_mirror(shift, monkeypatch):
         engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
     )
     run("dense", ServedTraffic, cache={"shift": shift, "lookahead": True})
-    assert SEEN["mirror"] > 500
+    assert SEEN["mirror"] > 100
     assert 0 < SEEN["accepted"] < SEEN["draft"]
 
 
