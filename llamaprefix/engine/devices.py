@@ -16,7 +16,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 def free_host_bytes() -> int:
     """Files that are mapped, as weights are, count as free."""
-    free = psutil.virtual_memory().available
+    free: int = psutil.virtual_memory().available
     with contextlib.suppress(OSError, ValueError):  # not in a container, or "max"
         free = min(free, int(_CONTAINER_LIMIT.read_text()) - psutil.Process().memory_info().rss)
     return free

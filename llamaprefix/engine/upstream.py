@@ -42,7 +42,8 @@ log_lock = forking.fork_safe_lock()
 
 
 def ggml_library(name: str) -> ctypes.CDLL:
-    return load_shared_library(name, api._base_path)
+    loaded: ctypes.CDLL = load_shared_library(name, api._base_path)
+    return loaded
 
 
 @functools.cache

@@ -38,7 +38,7 @@ threading.Thread(target=tokenize).start()
 
 def vocabulary(folder, name):
     out = gguf.GGUFWriter(folder / f"{name}.gguf", "llama")
-    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_model(name if name == "whitespace" else "gpt2")
     out.add_tokenizer_pre(name)
     out.add_token_list(list(TOKENS))
     out.add_token_merges(["ÿ ÿ"])
