@@ -50,9 +50,15 @@ _SHAPES_LOGITS = (
     "type_v",
 )
 
-needs_mirror = pytest.mark.skipif(
-    llama_cpp.__version__ == "0.3.36", reason="its flash attention covers every cell of the pool"
+HAS_OLD_FLASH = llama_cpp.__version__ == "0.3.36"
+needs_free_idle_cells = pytest.mark.skipif(
+    HAS_OLD_FLASH, reason="its flash attention covers every cell of the pool"
 )
+
+
+def tolerance_for(llm):
+    """With 0.3.36's flash attention, stock differs from itself by 0.04 across batch shapes."""
+    return 0.07 if HAS_OLD_FLASH and llm.__getstate__()["flash_attn"] else TOLERANCE
 
 
 def text(seed, length):
@@ -236,8 +242,8 @@ class Recorder:
         expected = cold(llm, self.tokens)
         return max(np.abs(row - expected[index]).max() for index, row in self.rows.items())
 
-    def assert_cold(self, llm, tolerance=TOLERANCE):
-        error = self.error(llm)
+    def assert_cold(self, llm, tolerance=None):
+        error, tolerance = self.error(llm), tolerance_for(llm) if tolerance is None else tolerance
         assert error <= tolerance, f"the logits differ from cold by {error}"
 
 

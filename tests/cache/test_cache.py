@@ -8,7 +8,17 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix import Cell, ConsistencyError, Reason
 from llamaprefix.testing import KINDS
-from tests.support import Chat, Meter, Recorder, ask, system, text, user, words
+from tests.support import (
+    Chat,
+    Meter,
+    Recorder,
+    ask,
+    needs_free_idle_cells,
+    system,
+    text,
+    user,
+    words,
+)
 
 STRICT = (
     "{% for m in messages %}"
@@ -188,6 +198,7 @@ def test_stats_agree_with_the_engine(load):
     assert (stats.engine_tokens, stats.memory_capacity) == (153, 2 * 1024**3)
 
 
+@needs_free_idle_cells
 def test_cells_show_who_shares_what(load):
     llm = load(flash_attn=True)
     llm("abc", max_tokens=1)

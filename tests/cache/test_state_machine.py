@@ -35,7 +35,6 @@ from tests.support import (
     EOS,
     MODELS,
     QUIET,
-    TOLERANCE,
     WAIT,
     Fault,
     Recorder,
@@ -43,8 +42,9 @@ from tests.support import (
     cold,
     costing,
     looked_ahead,
-    needs_mirror,
+    needs_free_idle_cells,
     text,
+    tolerance_for,
     until,
     user,
     words,
@@ -90,14 +90,18 @@ class Witness:
 
 
 class Traffic(RuleBasedStateMachine):
-    def __init__(self, kind, cache=None, tolerance=TOLERANCE, **settings):
+    def __init__(self, kind, cache=None, tolerance=None, **settings):
         super().__init__()
         self.path, self.cache, self.settings = tiny_model(kind), cache or {}, settings
-        self.tolerance = tolerance
+        self.given_tolerance = tolerance
         self.chats = [text(0, 90) + text(n, 30) for n in range(1, 5)]
         self.streams, self.pins, self.llm = [], [], None
         self.talks = [[], []]
         self.witness, self.workers = Witness(), ThreadPoolExecutor(4)
+
+    @property
+    def tolerance(self):
+        return tolerance_for(self.llm) if self.given_tolerance is None else self.given_tolerance
 
     @initialize(
         ram=st.sampled_from(["1GiB", 0, 150_000, 600_000]),
@@ -252,7 +256,7 @@ class Traffic(RuleBasedStateMachine):
             scores = self.llm.with_cache(**options).prefix_cache.score(prompt, endings)
             rows = Stock.logits_to_logprobs(cold(self.llm, prompt + endings[1]))[-4:-1]
             error = np.abs(rows[range(3), endings[1]] - scores[1].token_logprobs).max()
-            assert error <= 2 * max(self.tolerance, TOLERANCE)
+            assert error <= 2 * max(self.tolerance, tolerance_for(self.llm))
 
     @rule(edit=edits)
     def warm(self, edit):
@@ -297,7 +301,7 @@ class Traffic(RuleBasedStateMachine):
             llm.eval([65])
             llm.sample(temp=0, **recorder.arguments)
             if not reports[0].approximate:  # loaded state is stock's, and is never bit-exact
-                recorder.assert_cold(llm, max(self.tolerance, TOLERANCE))
+                recorder.assert_cold(llm, max(self.tolerance, tolerance_for(self.llm)))
 
     @invariant()
     def answers_equal_cold(self):
@@ -411,7 +415,7 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
     assert SEEN["grafts"]
 
 
-@needs_mirror
+@needs_free_idle_cells
 @pytest.mark.heals
 @pytest.mark.parametrize("shift", [False, True])
 def test_any_traffic_equals_cold_through_the_mirror(shift, monkeypatch):

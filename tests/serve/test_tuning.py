@@ -21,13 +21,13 @@ from tests.support import (
     ask,
     batches,
     cold,
-    needs_mirror,
+    needs_free_idle_cells,
     text,
     wrapped,
 )
 
 N_CTX = 1024
-pytestmark = needs_mirror
+pytestmark = needs_free_idle_cells
 
 
 @pytest.fixture
