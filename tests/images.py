@@ -11,7 +11,7 @@ from llama_cpp.llama_chat_format import MTMDChatHandler
 from PIL import Image
 
 from llamaprefix.testing import tiny_vision_model
-from tests.support import QUIET, TOLERANCE, Meter, Recorder, Stock, user
+from tests.support import QUIET, Meter, Recorder, Stock, tolerance_for, user
 
 VISION_KINDS = ("dense", "qwen2vl", "swa", "qwen35")  # plain, M-RoPE, non-causal, M-RoPE hybrid
 
@@ -76,7 +76,7 @@ class Seen:
             )
         expected = cold_rows(kind, chat, seed, llm.__getstate__()["flash_attn"])
         self.rows = np.array(list(recorder.rows.values()))
-        assert np.abs(self.rows - expected).max() <= TOLERANCE
+        assert np.abs(self.rows - expected).max() <= tolerance_for(llm)
         self.message, self.usage = reply["choices"][0]["message"], reply["usage"]
         self.text_decoded = meter.decoded - 3
         self.report = reports[0] if reports else None

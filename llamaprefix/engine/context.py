@@ -109,6 +109,9 @@ class Engine:
         image.decode(self._ctx, seq, position, self.n_batch)
         api.llama_synchronize(self._ctx)
 
+    def use_one_thread(self) -> None:
+        api.llama_set_n_threads(self._ctx, 1, 1)
+
     def hand_over(self) -> None:
         """Other code is about to use the context, and must find all of each sequence there."""
 

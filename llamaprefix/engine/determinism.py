@@ -50,9 +50,13 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 def limit_batches(engine: Engine, pool: Pool) -> None:
     """Decode a trial in two ways, and unless every bit agrees, go token by token from now on.
 
-    So does an engine that attends over the whole pool: it sums a lone token's cells in an order
-    of their own, which a short trial doesn't show.
+    An engine that attends over the whole pool always does, and on one thread: it shares a lone
+    token's cells out among its threads, which a short trial doesn't show.
     """
+    if pool.idle_cells_cost:
+        engine.n_batch = 1
+        engine.use_one_thread()
+        return
     count = min(_BATCH, engine.n_batch)
     trial = np.random.default_rng(0).integers(engine.n_vocab, size=count, dtype=np.int32)
 
@@ -64,5 +68,5 @@ def limit_batches(engine: Engine, pool: Pool) -> None:
         engine.remove(0)
         return rows
 
-    if pool.idle_cells_cost or logits(()) != logits(_TRIAL_SPLITS):
+    if logits(()) != logits(_TRIAL_SPLITS):
         engine.n_batch = 1

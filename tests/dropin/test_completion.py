@@ -12,7 +12,19 @@ from llama_cpp import LlamaGrammar
 from llamaprefix import Llama, PromptError, SamplingError
 from llamaprefix.scheduler.reply import Reply
 from llamaprefix.testing import KINDS, assert_equals_cold, tiny_model
-from tests.support import EOS, QUIET, WAIT, Meter, stock, text, until, user, words, wrapped
+from tests.support import (
+    EOS,
+    HAS_OLD_FLASH,
+    QUIET,
+    WAIT,
+    Meter,
+    stock,
+    text,
+    until,
+    user,
+    words,
+    wrapped,
+)
 
 NO_END = {"logit_bias": {EOS: -99}}
 HOOK = {"logits_processor": [lambda tokens, logits: logits]}
@@ -55,6 +67,7 @@ def test_any_arguments_give_stocks_reply_and_stocks_chunks(load, way, run):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.skipif(HAS_OLD_FLASH, reason="its noise across batch shapes flips near ties")
 def test_both_kinds_of_request_share_batches_and_give_stocks_text(load, kind):
     llm, widths = load(kind, {"parallel": 4, "pool_tokens": 2048}, flash_attn=True), []
     loop, arguments = llm._prefix_loaded.backend.loop, {"max_tokens": 40, "seed": 2, **NO_END}

@@ -8,7 +8,6 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 
@@ -58,7 +57,7 @@ from llamaprefix import Llama
 llm = Llama({str(tiny_model())!r}, n_ctx=1024, verbose=False, **{settings!r})
 {body}
 """
-    environment = os.environ | {"PYTHONPATH": str(Path.cwd())}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
     result = subprocess.run(command, cwd=folder, env=environment, capture_output=True, timeout=WAIT)
     assert (result.returncode, result.stderr.decode()) == (0, "")

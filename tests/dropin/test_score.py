@@ -5,7 +5,7 @@ import pytest
 
 from llamaprefix import PromptError
 from llamaprefix.testing import KINDS
-from tests.support import MODELS, Meter, Stock, cold, text, user, words
+from tests.support import MODELS, Meter, Stock, cold, text, tolerance_for, user, words
 
 
 def expected(llm, prompt, continuation):
@@ -16,7 +16,7 @@ def expected(llm, prompt, continuation):
 def assert_cold(llm, prompt, continuations, scores):
     for continuation, score in zip(continuations, scores, strict=True):
         values = expected(llm, prompt, continuation)
-        np.testing.assert_allclose(score.token_logprobs, values, atol=0.01)
+        np.testing.assert_allclose(score.token_logprobs, values, atol=tolerance_for(llm))
         assert score.logprob == pytest.approx(sum(score.token_logprobs))
 
 

@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import gguf
 import llama_cpp
@@ -260,7 +259,7 @@ stream = llm({PROMPT}, stream=True)
 next(stream)
 {ending}
 """
-    environment = os.environ | {"PYTHONPATH": str(Path.cwd())}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     result = subprocess.run(
         [sys.executable, "-c", program],
         cwd=folder.parents[1],
