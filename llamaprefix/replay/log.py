@@ -96,7 +96,7 @@ def _for_template(place: str, messages: list[dict[str, Any]]) -> list[dict[str, 
     for index, message in enumerate(messages):
         try:
             plain.append(for_template(message))
-        except (TypeError, KeyError) as error:
+        except (TypeError, KeyError, AttributeError) as error:
             raise ValueError(f"{place}: message {index} is not in OpenAI's form") from error
     return plain
 

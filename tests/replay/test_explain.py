@@ -130,6 +130,7 @@ def test_a_log_as_people_save_it(explain, name, data):
         ('{"messages": [{"content": "Hi"}]}', "'role'"),
         ('{"messages": [{"role": "user", "content": [7]}]}', "message 0"),
         ('{"messages": [{"role": "user", "content": 7}]}', "str"),
+        ('{"messages": [{"role": "assistant", "tool_calls": "#"}]}', "message 0"),
         ('{"prompt": [999]}', "out of range"),
         ('{"prompt": "a", "tools": 1}', "'tools'"),
     ],
