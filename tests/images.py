@@ -6,12 +6,12 @@ import functools
 import io
 
 import numpy as np
-from llama_cpp import mtmd_cpp
+from llama_cpp import LogitsProcessorList, mtmd_cpp
 from llama_cpp.llama_chat_format import MTMDChatHandler
 from PIL import Image
 
 from llamaprefix.testing import tiny_vision_model
-from tests.support import QUIET, Meter, Recorder, Stock, tolerance_for, user
+from tests.support import EOS, QUIET, Meter, Recorder, Stock, tolerance_for, user
 
 VISION_KINDS = ("dense", "qwen2vl", "swa", "qwen35")  # plain, M-RoPE, non-causal, M-RoPE hybrid
 
@@ -43,12 +43,19 @@ def _oracle(kind, seed, flash):
     return Stock(model, chat_handler=handler, n_ctx=2048, flash_attn=flash, **QUIET)
 
 
-def cold_rows(kind, chat, seed=0, flash=False, max_tokens=4):
-    recorder = Recorder()
+def cold_rows(kind, chat, reply, seed=0, flash=False):
+    """The oracle is made to give `reply`, since rounding may flip a near tie."""
+    rows, tokens = [], iter(reply)
+
+    def follow(_, logits):
+        rows.append(logits.copy())
+        logits[next(tokens)] = np.inf
+        return logits
+
     _oracle(kind, seed, flash).create_chat_completion(
-        chat, temperature=0, max_tokens=max_tokens, **recorder.arguments
+        chat, temperature=0, max_tokens=len(reply), logits_processor=LogitsProcessorList([follow])
     )
-    return np.array(list(recorder.rows.values()))
+    return np.array(rows)
 
 
 @contextlib.contextmanager
@@ -74,8 +81,9 @@ class Seen:
             reply = llm.with_cache(on_report=reports.append).create_chat_completion(
                 chat, temperature=0, max_tokens=4, **recorder.arguments
             )
-        expected = cold_rows(kind, chat, seed, llm.__getstate__()["flash_attn"])
         self.rows = np.array(list(recorder.rows.values()))
+        sampled = np.where(np.arange(llm.n_vocab()) == EOS, -np.inf, self.rows).argmax(axis=1)
+        expected = cold_rows(kind, chat, sampled, seed, llm.__getstate__()["flash_attn"])
         assert np.abs(self.rows - expected).max() <= tolerance_for(llm)
         self.message, self.usage = reply["choices"][0]["message"], reply["usage"]
         self.text_decoded = meter.decoded - 3

@@ -235,6 +235,7 @@ def test_a_method_patched_on_the_instance_does_not_merge_namespaces(load):
     assert [ask(llm.with_cache(namespace=name), text(0, 50)).cached for name in "ab"] == [0, 0]
 
 
+@needs_free_idle_cells
 def test_copies_of_what_the_engine_holds_make_room_for_a_pin(load):
     llm = load(cache={"ram": 300_000, "pool_tokens": 2048}, flash_attn=True)
     for seed in range(4):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from llamaprefix import PinError, Reason
-from tests.support import MODELS, Chat, Meter, ask, cold, system, text, user, words
+from tests.support import HAS_OLD_FLASH, MODELS, Chat, Meter, ask, cold, system, text, user, words
 
 TOKEN_BYTES = 1024  # of the dense tiny model
 THINKING = (
@@ -67,7 +67,7 @@ def test_a_shared_prefix_is_held_once_in_either_tier(load, flash):
         ask(llm, text(0, 600) + text(seed, 20), max_tokens=1)
     ask(llm, text(9, 1), max_tokens=1)
     stats, distinct = llm.prefix_cache.stats(), 600 + 8 * 20
-    if flash:
+    if flash and not HAS_OLD_FLASH:
         assert (stats.engine_tokens, stats.memory_bytes) == (distinct + 1, 0)
     else:
         assert distinct * TOKEN_BYTES < stats.memory_bytes < 1.05 * distinct * TOKEN_BYTES

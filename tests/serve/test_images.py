@@ -25,7 +25,7 @@ def server():
 def test_an_image_sent_by_one_protocol_hits_by_the_others(server):
     url, brief = picture(1), {"temperature": 0, "max_tokens": 1}
     first = server.chat([showing(url, "Who?")], **brief)
-    expected = cold_rows("qwen2vl", [showing(url, "Who?")])[0].argmax()
+    expected = cold_rows("qwen2vl", [showing(url, "Who?")], reply=[65])[0].argmax()
     assert first["choices"][0]["message"]["content"] == chr(expected)
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     blocks = [user([{"type": "image", "source": source}, {"type": "text", "text": "Who?"}])]
