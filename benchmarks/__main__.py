@@ -28,6 +28,7 @@ from benchmarks import (
     replicas,
 )
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, OUR_SERVER, Setup
+from benchmarks.race import apart
 from benchmarks.shaped import SHAPES, shaped_model
 from llamaprefix.testing import smollm2
 
@@ -101,7 +102,7 @@ def main(
     if shape is not None and shape not in SHAPES:
         raise typer.BadParameter(f"{shape!r} is no shape")
     is_shaped = set(names) <= {*catalogue, "gpu"}  # then nothing is downloaded
-    setup = Setup(model=model or (shaped_model("toy") if is_shaped else smollm2()))
+    setup = Setup(model=model or (apart(shaped_model, "toy") if is_shaped else apart(smollm2)))
     given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {
         n: path.resolve()
@@ -110,7 +111,7 @@ def main(
     }
 
     def field(shape: str, keys: str = "f16") -> peers.Field:
-        own = replace(setup, model=shaped_model(shape), n_ctx=4096, keys=keys)
+        own = replace(setup, model=apart(shaped_model, shape), n_ctx=4096, keys=keys)
         return peers.Field(own, programs, only or [], (False, True) if flash is None else (flash,))
 
     met: list[bool] = []

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import llama_cpp
 from rich.progress import track
@@ -22,6 +22,7 @@ from benchmarks.report import notes
 from benchmarks.script import Request, best_prefixes
 
 _PAUSE = 0.2  # seconds after a wave, in which a server may work ahead
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -106,11 +107,15 @@ def race(
     return records
 
 
+def apart(work: Callable[..., _T], *arguments: object) -> _T:
+    """Do heavy work in another process, since a contestant's peak memory starts at its parent's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(work, *arguments).result()
+
+
 @functools.cache
 def token_bytes(model: Path) -> int:
-    """Measured apart, since a new process's peak memory starts at its parent's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_token_bytes, model).result()
+    return apart(_token_bytes, model)
 
 
 def _token_bytes(model: Path) -> int:
