@@ -18,6 +18,7 @@ import numpy as np
 import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, Setup
+from benchmarks.race import wait_for_quiet
 from benchmarks.script import Script
 from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
@@ -159,6 +160,7 @@ def _race(
         for name in rng.sample(list(entrants), len(entrants)):
             chunks = entrants[name](task, arguments | {"messages": task.messages, "stream": True})
             totals[name] += _generating(chunks)
+            wait_for_quiet()
     speeds = {name: float(tokens / seconds) for name, (tokens, seconds) in totals.items()}
     report.table(title, ["", "Tokens/s"], ([name, f"{s:.1f}"] for name, s in speeds.items()))
     return speeds

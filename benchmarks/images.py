@@ -20,6 +20,7 @@ from PIL import Image, ImageDraw
 import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, OURS, STOCK, Setup
+from benchmarks.race import wait_for_quiet
 from benchmarks.servers import Server
 from benchmarks.smolvlm import SIDE, smolvlm
 
@@ -83,6 +84,7 @@ def follow_ups(setup: Setup, llama_server: Path | None) -> Iterator[bool]:
                 else:
                     seconds[name].append(_turn(streams[name], chat))
                 chat.append({"role": "user", "content": [{"type": "text", "text": question}]})
+                wait_for_quiet()
 
     report.notes.print(f"We said: {chats[OURS, 'red'][3]['content'][0]['text']}", markup=False)
     report.table(

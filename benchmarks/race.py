@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import multiprocessing
 import random
 import time
@@ -15,13 +16,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import llama_cpp
+import psutil
 from rich.progress import track
 
 from benchmarks.contestant import Contestant, Result
 from benchmarks.report import notes
 from benchmarks.script import Request, best_prefixes
 
-_PAUSE = 0.2  # seconds after a wave, in which a server may work ahead
+_QUIET = 0.1  # seconds
 _T = TypeVar("_T")
 
 
@@ -72,6 +74,22 @@ def one_by_one(requests: Iterable[Request]) -> list[list[Request]]:
     return [[request] for request in requests]
 
 
+def wait_for_quiet() -> None:
+    """Let every contestant finish its lookahead and its writes.
+
+    Two processes that decode at once spin on each other's cores, and stall for seconds.
+    """
+
+    def used() -> float:
+        parent = psutil.Process()
+        return sum(sum(each.cpu_times()[:2]) for each in (parent, *parent.children()))
+
+    before = -math.inf
+    while (now := used()) - before > _QUIET / 4:
+        before = now
+        time.sleep(_QUIET)
+
+
 def race(
     entrants: Mapping[str, Callable[[], Contestant]],
     waves: list[list[Request]],
@@ -97,7 +115,8 @@ def race(
             for label in order:
                 result = running[label].serve(list(map(replies[label].put_in, wave)), source)
                 replies[label].note(wave, result.texts)
-                time.sleep(_PAUSE if wave[0].is_sampled else 0)
+                if wave[0].is_sampled:
+                    wait_for_quiet()
                 records[label].decoded += result.decoded
                 if wave[0].timed:
                     records[label].results.append(result)
