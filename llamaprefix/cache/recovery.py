@@ -37,6 +37,8 @@ def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) 
             state.decode(branch, decoding.handle, decoding.tokens)
         elif executor.memory.needs_checkpoints:
             executor.abandon(branch)
+        elif end < start:  # its tail was being moved
+            executor.drop(branch)
         else:
             executor.engine.truncate(branch.seq, start)
 

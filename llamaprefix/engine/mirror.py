@@ -17,6 +17,7 @@ from llamaprefix.core.span import Blob
 from llamaprefix.engine import layout
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import TILE, Engine, Logits
+from llamaprefix.engine.defrag import Defragmenter
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.settings import padded
 from llamaprefix.errors import StateError
@@ -43,7 +44,7 @@ class MirroredEngine(Engine):
     The mirror is a second context. A sequence that decodes a few tokens at a time is copied there,
     and goes on there. Either copy may be ahead, and the other is always a prefix of it. New cells
     are written back before anything else uses that sequence in the pool, which has kept room for
-    them. So to its callers this is a plain `Engine`.
+    them. It also defragments the pool. To its callers it is a plain `Engine`.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class MirroredEngine(Engine):
     ) -> None:
         super().__init__(ctx, params)
         self._pool = Engine(ctx, params)  # the same context, with no regard for the mirror
+        self._defragmenter = Defragmenter(self._pool)
         self._mirror = mirror
         self._mirrored: int | None = None  # the sequence that is the mirror's sequence 0
         self._alone = 0, 0  # the sequence that last decoded alone, and how many tokens in a row
@@ -75,6 +77,8 @@ class MirroredEngine(Engine):
     def decode_in_pool(self, runs: Sequence[Run]) -> list[Logits]:
         for run in runs:
             self._write_back(run.seq)
+        if len(runs) > 1 and not self._is_shift_pending:
+            self._defragmenter.before(runs)
         logits = super().decode(runs)
         self._is_shift_pending = False
         return logits
@@ -121,6 +125,8 @@ class MirroredEngine(Engine):
 
     def seq_cp(self, source: int, target: int, start: int, stop: int) -> None:
         self._write_back(source)
+        self._defragmenter.leave(source)
+        self._defragmenter.leave(target)
         super().seq_cp(source, target, start, stop)
 
     def fork(self, source: int, target: int, length: int) -> None:

@@ -25,7 +25,7 @@ from hypothesis.stateful import (
 )
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
-from llamaprefix.engine import mirror
+from llamaprefix.engine import defrag, mirror
 from llamaprefix.engine.context import Engine
 from llamaprefix.scheduler import loop
 from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
@@ -427,8 +427,11 @@ def test_any_traffic_equals_cold_through_the_mirror(shift, monkeypatch):
     monkeypatch.setattr(
         engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
     )
+    monkeypatch.setattr(defrag, "TAIL", 2)
+    move = defrag.Defragmenter._move
+    monkeypatch.setattr(defrag.Defragmenter, "_move", lambda *a: SEEN.update(["move"]) or move(*a))
     run("dense", ServedTraffic, cache={"shift": shift, "lookahead": True})
-    assert SEEN["mirror"] > 100
+    assert SEEN["mirror"] > 100 and SEEN["move"]
     assert 0 < SEEN["accepted"] < SEEN["draft"]
 
 

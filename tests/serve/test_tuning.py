@@ -1,6 +1,8 @@
-"""What a server chooses for itself, and the mirror that it gives a CPU's pool."""
+"""What a server chooses for itself, and how it tends a CPU's pool: the mirror and defragmenting."""
 
 import contextlib
+import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import llama_cpp
@@ -10,6 +12,7 @@ import pytest
 from llamaprefix import StateError
 from llamaprefix.engine import devices, layout
 from llamaprefix.engine.batch import Run
+from llamaprefix.engine.defrag import TAIL
 from llamaprefix.engine.mirror import MirroredEngine
 from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import tiny_lora, tiny_model
@@ -17,6 +20,8 @@ from tests.serve.process import serving
 from tests.support import (
     QUIET,
     TOLERANCE,
+    WAIT,
+    Fault,
     Recorder,
     ask,
     batches,
@@ -111,6 +116,53 @@ def test_four_long_chats_share_batches_with_no_option(served):
     assert max(map(len, seen)) == 4
     for recorder in recorders:
         recorder.assert_cold(llm)
+
+
+def step_together(engine, texts, positions):
+    for at in positions:
+        runs = [Run(seq, at, np.array(t[at : at + 1], np.int32), 1) for seq, t in enumerate(texts)]
+        rows = engine.decode(runs)
+    return rows
+
+
+def test_sequences_that_step_together_keep_their_cells_in_stretches(served):
+    llm, texts = served(), [text(n, 4 * TAIL + 1) for n in range(3)]
+    rows = step_together(engine_of(llm), texts, range(4 * TAIL + 1))
+    holders = (seqs for _, seqs in engine_of(llm).attention_cells())
+    assert [len(list(cells)) for _, cells in itertools.groupby(holders)] == [TAIL] * 12 + [1] * 3
+    for tokens, row in zip(texts, rows, strict=True):
+        assert np.abs(row[0] - cold(llm, tokens)[-1]).max() <= TOLERANCE
+
+
+def test_cells_that_a_fork_shares_are_not_moved(served):
+    engine, texts = engine_of(served()), [text(n, 3 * TAIL) for n in range(2)]
+    step_together(engine, texts, range(5))
+    engine.fork(0, 2, 5)
+    step_together(engine, texts, range(5, 3 * TAIL))
+    assert len(engine.attention_cells()) == 2 * 3 * TAIL
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("error", [MemoryError, StateError])
+@pytest.mark.parametrize("nth", [0, 1])
+def test_a_failure_while_cells_are_moved_leaves_no_wrong_state(served, nth, error):
+    llm = served()
+    recorders, both_run = [Recorder() for _ in range(2)], threading.Barrier(2)
+
+    def send(n):
+        stream = llm(text(n, 30), max_tokens=200, stream=True, **recorders[n].arguments)
+        next(stream)
+        both_run.wait(WAIT)
+        with contextlib.suppress(MemoryError):
+            list(stream)
+
+    fault = Fault(nth, error=error("refused"), calls=["llama_state_seq_set_data"])
+    with fault, ThreadPoolExecutor(2) as pool:
+        list(pool.map(send, range(2)))
+    llm.prefix_cache.check()
+    for recorder in recorders:
+        recorder.assert_cold(llm)
+        ask(llm, recorder.tokens)
 
 
 def test_what_the_mirror_decoded_is_stored_as_flash_attention_reads_it(served, load, tmp_path):
