@@ -36,7 +36,7 @@ from llamaprefix.store.models import Model
 log = logging.getLogger("llamaprefix")
 
 _STOCK_N_CTX = inspect.signature(StockLlama.__init__).parameters["n_ctx"].default
-_PARALLEL = 16  # docs/benchmarks.md has the throughput at each size
+_PARALLEL = 16  # the benchmark's `parallel` part measures each size
 
 
 class Loader:

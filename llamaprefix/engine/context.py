@@ -179,6 +179,13 @@ class Engine:
         api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
         self._take_scratch(seq, -1)
 
+    def apply_shift(self) -> None:
+        """Rotate the shifted keys now. llama.cpp does so only as a decode begins."""
+        batch = self._batch.put(0, self._scratch, 0, np.zeros(1, np.int32), rows=0)
+        if code := api.llama_decode(self._ctx, batch):
+            raise EngineError(f"llama_decode returned {code}")
+        self.reset_scratch()
+
     def save_block(
         self, seq: int, start: int, stop: int, room: Callable[[int], bool]
     ) -> Blob | None:

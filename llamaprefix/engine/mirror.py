@@ -56,7 +56,7 @@ class MirroredEngine(Engine):
         self._mirror = mirror
         self._mirrored: int | None = None  # the sequence that is the mirror's sequence 0
         self._alone = 0, 0  # the sequence that last decoded alone, and how many tokens in a row
-        self._is_shift_pending = False  # only a decode in the pool applies it
+        self._is_shift_pending = False  # in the mirror, until it next decodes
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
         seq, count = runs[0].seq, len(runs[0].tokens)
@@ -65,7 +65,6 @@ class MirroredEngine(Engine):
         self._alone = seq, in_a_row if len(runs) == 1 else 0
         if (
             count >= TILE
-            or self._is_shift_pending
             or in_a_row < (LEAST_TOKENS if len(runs) == 1 else 2 * LEAST_TOKENS)
             or not all(LEAST_CELLS <= run.position <= self._mirror.n_cells - count for run in runs)
         ):
@@ -77,20 +76,16 @@ class MirroredEngine(Engine):
     def decode_in_pool(self, runs: Sequence[Run]) -> list[Logits]:
         for run in runs:
             self._write_back(run.seq)
-        if len(runs) > 1 and not self._is_shift_pending:
+        if len(runs) > 1:
             self._defragmenter.before(runs)
-        logits = super().decode(runs)
-        self._is_shift_pending = False
-        return logits
+        return super().decode(runs)
 
     def decode_in_mirror(self, run: Run) -> Logits:
-        if run.seq != self._mirrored:
-            self.hand_over()
-            self._mirror.remove(0)
-            self._mirrored = run.seq
-        _copy(self._pool, run.seq, self._mirror, 0, run.position)
+        self._bring_in(run.seq, run.position)
         self.decoded += len(run.tokens)
-        return self._mirror.decode([run._replace(seq=0)])[0]
+        (logits,) = self._mirror.decode([run._replace(seq=0)])
+        self._is_shift_pending = False
+        return logits
 
     def decode_image(self, seq: int, position: int, image: Image) -> None:
         self._write_back(seq)
@@ -118,6 +113,10 @@ class MirroredEngine(Engine):
             self._mirrored = None
         super().remove(seq)
 
+    def reset_scratch(self) -> None:
+        self._mirror.reset_scratch()
+        super().reset_scratch()
+
     def seq_rm(self, seq: int, length: int) -> bool:
         if seq == self._mirrored:
             self._mirror.seq_rm(0, length)
@@ -138,9 +137,11 @@ class MirroredEngine(Engine):
             self._mirrored = target
 
     def shift(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
-        self.hand_over()
+        """In the mirror, since llama.cpp rotates every cell of a context, used or not."""
+        self._bring_in(seq, self.end(seq))
+        self._pool.seq_rm(seq, start)
         self._is_shift_pending = True
-        super().shift(seq, start, gap, shared=shared)
+        self._mirror.shift(0, start, gap, shared=False)
 
     def restore_block(self, seq: int, blob: Blob, stop: int) -> None:
         self._write_back(seq)
@@ -169,8 +170,18 @@ class MirroredEngine(Engine):
             log.warning("%s; decoding with flash attention instead", error)
             return self.decode_in_pool([run])[0]
 
+    def _bring_in(self, seq: int, stop: int) -> None:
+        if seq != self._mirrored:
+            self.hand_over()
+            self._mirror.remove(0)
+            self._mirrored, self._is_shift_pending = seq, False
+        _copy(self._pool, seq, self._mirror, 0, stop)
+
     def _write_back(self, seq: int | None) -> None:
         if seq is not None and seq == self._mirrored:
+            if self._is_shift_pending:
+                self._mirror.apply_shift()
+                self._is_shift_pending = False
             _copy(self._mirror, 0, self._pool, seq, self._mirror.end(0))
 
 

@@ -21,6 +21,7 @@ from tests.support import (
     QUIET,
     TOLERANCE,
     WAIT,
+    Answer,
     Fault,
     Recorder,
     ask,
@@ -116,6 +117,19 @@ def test_four_long_chats_share_batches_with_no_option(served):
     assert max(map(len, seen)) == 4
     for recorder in recorders:
         recorder.assert_cold(llm)
+
+
+@pytest.mark.parametrize("new", [20, 100], ids=["read in the mirror", "read in the pool"])
+def test_a_shift_in_the_mirror_equals_one_in_the_pool(served, load, new):
+    head, cut, rest = text(0, 60), text(1, 80), text(2, 300)
+    rows = []
+    for llm in (served(cache={"shift": True}), load(cache={"shift": True}, flash_attn=True)):
+        ask(llm, head + cut + rest, max_tokens=1)
+        answer = Answer(llm, head + rest + text(3, new))
+        assert answer.report.shift_tokens == len(rest)
+        rows.append(answer.recorder.rows[359 + new])
+        ask(llm, head + cut + rest)
+    assert np.abs(rows[0] - rows[1]).max() <= TOLERANCE
 
 
 def step_together(engine, texts, positions):
