@@ -40,6 +40,7 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "burst": batching.burst,
     "gap": batching.worst_gap,
     "kernels": kernels.flash_against_plain,
+    "cells": kernels.order_of_cells,
     "lookahead": lookahead.everything,
     "token": overhead.each_token,
     "planning": lambda _: overhead.planning(),

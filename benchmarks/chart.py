@@ -10,13 +10,14 @@ from matplotlib.figure import Figure
 from benchmarks.contestant import FLOOR, OUR_SERVER, OURS
 from benchmarks.race import Record
 
-_COLUMNS = 3
+_COLUMNS = 2
 _OUR_COLOUR, _PEER_COLOUR = "#1f6fb2", "#a9adb3"
 
 
 def draw(workloads: dict[str, dict[str, Record]], path: Path) -> None:
     rows = -(-len(workloads) // _COLUMNS)
-    figure = Figure((12, 2.5 * rows), layout="constrained")
+    bars = max(map(len, workloads.values()))
+    figure = Figure((10, rows * (0.4 + 0.3 * bars)), layout="constrained")
     figure.suptitle("Reply tokens a second, prompts included. Longer is better.")
     for index, (title, records) in enumerate(workloads.items(), 1):
         speeds = {name: each.tokens_a_second for name, each in records.items() if name != FLOOR}

@@ -1,4 +1,4 @@
-"""Printing results as Markdown, ready for docs/benchmarks.md."""
+"""Printing results as Markdown."""
 
 from __future__ import annotations
 
