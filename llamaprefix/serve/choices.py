@@ -53,6 +53,7 @@ def total_usage(usages: list[Json], per_prompt: int) -> Json:
         for start in range(0, len(usages), per_prompt)
     ]
     total: Json = _sum(usages)
+    total.pop("completion_tokens_details", None)  # drafts vary between two equal requests
     total |= {name: _sum(prompts)[name] for name in ("prompt_tokens", "prompt_tokens_details")}
     return total | {"total_tokens": total["prompt_tokens"] + total["completion_tokens"]}
 

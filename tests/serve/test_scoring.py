@@ -158,4 +158,4 @@ def test_lookahead_is_on_and_shows_in_the_metrics(server):
     following = {"messages": [*messages, reply["choices"][0]["message"], user("More")], **body}
     until(lambda: server.send("/cache/lookup", following)[1]["decoded_tokens"] == len("More") + 13)
     assert server.metric("cache_lookahead_tokens_total") >= 9
-    assert "accepted_prediction_tokens" in reply["usage"]["completion_tokens_details"]
+    assert "completion_tokens_details" not in reply["usage"]
