@@ -115,8 +115,7 @@ def race(
             for label in order:
                 result = running[label].serve(list(map(replies[label].put_in, wave)), source)
                 replies[label].note(wave, result.texts)
-                if wave[0].is_sampled:
-                    wait_for_quiet()
+                wait_for_quiet()
                 records[label].decoded += result.decoded
                 if wave[0].timed:
                     records[label].results.append(result)
