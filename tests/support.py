@@ -16,7 +16,7 @@ from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as Stock
 
 from llamaprefix.scheduler import drafts
-from llamaprefix.scheduler.drafts import BatchCosts
+from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.testing import KINDS, tiny_model
 
 TOLERANCE = 0.01

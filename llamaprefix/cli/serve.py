@@ -47,6 +47,12 @@ def serve(
             "Keys", "Sees all metrics, and the page without text.", envvar="LLAMAPREFIX_METRICS_KEY"
         ),
     ] = None,
+    allow_keyless: Annotated[
+        bool, _option("Keys", "Without keys, listen beyond loopback: anyone may read every chat.")
+    ] = False,
+    share_users: Annotated[
+        bool, _option("Keys", "End users whom requests name share their key's namespace.")
+    ] = False,
     max_body: Annotated[
         str | None, _option("Server", "A larger body gets 413. Default: by --n-ctx.")
     ] = None,
@@ -124,7 +130,7 @@ def serve(
         import uvicorn
 
         from llamaprefix.serve.app import make_app
-        from llamaprefix.serve.gate import GRACE_SECONDS, LOCAL_HOSTS, Rules
+        from llamaprefix.serve.gate import GRACE_SECONDS, Rules, is_loopback
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -156,6 +162,11 @@ def serve(
             "lookahead": lookahead,
         }
         tenants = tenants_by_digest(api_key or (), tenant or ())
+        if not (tenants or allow_keyless or is_loopback(host)):
+            raise ValueError(
+                f"without keys, anyone who reaches {host!r} could read every chat; "
+                "give --api-key, or --allow-keyless"
+            )
         sampling = Sampling(
             temperature=temperature,
             top_k=top_k,
@@ -184,7 +195,8 @@ def serve(
             max_body=parse_size("--max-body", max_body or settings.max_body),
             max_queue=max_queue,
             cors_origins=tuple(origin.rstrip("/").lower() for origin in cors_origin or ()),
-            is_local=host in LOCAL_HOSTS,
+            is_local=is_loopback(host),
+            share_users=share_users,
         )
         listener = stack.enter_context(_listen(host, port))
         if replicas or ray_address:

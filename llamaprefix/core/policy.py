@@ -43,7 +43,7 @@ class Policy:
         self._idle = np.zeros((_HORIZON, _GROUPS), np.float32)  # ghosts not yet back, by request
         self._waiting = np.zeros((len(_EDGES) - 1, _GROUPS))  # the same, by age
         self._hits = np.zeros((_GROUPS, len(_EDGES) - 1))
-        self._ghosts = 0
+        self._ghosts = 0.0  # that a request leaves, on average of late
         self._fitted = 0
         self._worth: list[list[float]] = [[0.0] * len(_EDGES)] * _GROUPS
 
@@ -75,7 +75,7 @@ class Policy:
             np.subtract.at(self._idle, (returned["request"] % _HORIZON, groups), np.float32(1))
             np.subtract.at(self._waiting, (_BIN_OF[ages], groups), 1.0)
             np.add.at(self._hits, (groups, _BIN_OF[ages]), _FADE[ages])
-        self._ghosts += len(ghosts)
+        self._ghosts += (len(ghosts) - self._ghosts) / min(self.now, _HORIZON // 2)
         soon, late = _REFIT_EVERY
         if self.now == 1 or self.now - self._fitted >= min(max(soon, self.now // soon), late):
             self._fit()
@@ -87,9 +87,7 @@ class Policy:
         waiting = self._waiting.T * _FADE[(_EDGES[:-1] + _EDGES[1:]) // 2]
         at_risk = np.cumsum((self._hits + waiting)[:, ::-1], axis=1)[:, ::-1] - waiting / 2
         shape = LEVELS, SORTS, -1
-        hazard = _hazards(
-            self._hits.reshape(shape), at_risk.reshape(shape), self._ghosts / self.now
-        )
+        hazard = _hazards(self._hits.reshape(shape), at_risk.reshape(shape), self._ghosts)
         self._worth = _best_rates(hazard.reshape(_GROUPS, -1)).tolist()
 
 

@@ -23,6 +23,7 @@ _PROMPT_SHARE = 0.125
 _MOST_ROOM = 256  # to fill the replicas evenly, a request gives up at most so many cached tokens
 _REMEMBERED = 2**16  # fingerprints, in each of the router's own tables
 _REPORTS = 2  # a choice is remembered until so many reports have come since
+_LOST_REPORTS = 300  # a request that has been queued for so many has ended unheard
 _FEW_FORKS = 3  # a prefix that more requests part from is worth having on every replica
 _FADE = 0.99  # of the tokens sent to a replica, for each request to any
 
@@ -33,12 +34,19 @@ class Route:
     length: int = 0
 
 
+@dataclass(frozen=True)
+class _Queued:
+    route: Route
+    missing: float  # tokens
+    reports: int  # that had come when it was sent
+
+
 @dataclass
 class _Replica:
     held: frozenset[int] = frozenset()
     reports: int = 0
     sent: dict[int, int] = field(default_factory=dict)  # and the reports that had come by then
-    queue: dict[Hashable, tuple[Route, float]] = field(default_factory=dict)  # with tokens missing
+    queue: dict[Hashable, _Queued] = field(default_factory=dict)
     filled: float = 0.0  # new tokens that it was sent of late
 
     def depth(self, prints: Sequence[int]) -> int:
@@ -62,6 +70,8 @@ class Router(Generic[R]):
         known = self._replicas.setdefault(replica, _Replica())
         known.held, known.reports = held, known.reports + 1
         known.sent = {p: at for p, at in known.sent.items() if at + _REPORTS > known.reports}
+        oldest = known.reports - _LOST_REPORTS
+        known.queue = {key: each for key, each in known.queue.items() if each.reports > oldest}
 
     def rank(self, route: Route, running: Mapping[R, int]) -> list[R]:
         """The replicas, best first. `running` counts requests that other routers sent, too."""
@@ -74,7 +84,7 @@ class Router(Generic[R]):
         def cost(name: R) -> tuple[float, float]:
             replica = self._replicas[name]
             rent = room * min(1.0, replica.filled / mean - 1) / 2  # dearer where more went
-            queue = _PROMPT_SHARE * sum(tokens for _, tokens in replica.queue.values())
+            queue = _PROMPT_SHARE * sum(each.missing for each in replica.queue.values())
             queue += RUNNING_TOKENS * max(running[name], len(replica.queue))
             return missing[name] + queue + rent, replica.filled
 
@@ -92,12 +102,12 @@ class Router(Generic[R]):
             each.filled *= _FADE ** (1 / math.sqrt(len(self._replicas)))
         replica.filled += missing
         if not self._ended.pop(request, 0):
-            replica.queue[request] = route, missing
+            replica.queue[request] = _Queued(route, missing, replica.reports)
         replica.remember(route)
 
     def ended(self, name: R, request: Hashable) -> None:
         if (replica := self._replicas.get(name)) and request in replica.queue:
-            replica.remember(replica.queue.pop(request)[0])
+            replica.remember(replica.queue.pop(request).route)
         else:
             self._ended[request] = 1
             _trim(self._ended)

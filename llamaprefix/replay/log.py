@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from llamaprefix.chat.messages import for_template, one_prompt
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.replay.files import Foreign, OnError, chat_in, json_values, parse_json, stop_at
+from llamaprefix.serve.bodies import Salted
 from llamaprefix.serve.protocols.chat import Chat
 from llamaprefix.serve.protocols.messages import Messages
 from llamaprefix.serve.protocols.responses import Responses
@@ -54,7 +55,9 @@ def _request(place: str, value: Any) -> Logged:
         if not isinstance(body.get(name), expected | None):
             raise ValueError(f"{place}: '{name}' must be {noun}")
     reply = _reply(place, value.get("response") if isinstance(value, dict) else None)
-    logged = Logged(place, None, True, namespace=body.get("cache_salt") or "", reply=reply)
+    fields = {name: body.get(name) for name in Salted.model_fields}
+    salt = Salted.model_construct(None, **fields).salt(share_users=False)
+    logged = Logged(place, None, True, namespace=salt or "", reply=reply)
     if not (body.get("messages") or body.get("input")):
         return replace(logged, prompt=one_prompt(body["prompt"]), is_chat=False)
     protocol = Responses if body.get("input") else Messages if _is_anthropics(body) else Chat

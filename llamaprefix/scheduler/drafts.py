@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import statistics
 import time
-from collections import defaultdict, deque
 
 import numpy as np
 
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.ngrams import Guess, Guesser
+from llamaprefix.errors import log_fault
 from llamaprefix.scheduler.batching import Batch
+from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.scheduler.request import Request
 
 LONGEST_DRAFT = 31
@@ -20,47 +20,6 @@ _LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.03
 _FORCED_CHANCE = 0.95  # a schema forces the text, but the model may split it differently
 _MOST_CREDIT = 0.05  # seconds
-_HOPED_COST = 0.2  # of a further token, in steps, until a batch that long has been measured
-_SAMPLES = 7
-
-
-class BatchCosts:
-    """What a decode of so many tokens takes on this machine, as measured while generating.
-
-    A time is a size's own factor, times a `pace` that all sizes share. The pace follows the length
-    of the context and the machine's load, so that a size which was last tried long ago stays
-    comparable with the others.
-    """
-
-    def __init__(self) -> None:
-        self._pace = 1.0
-        self._last_size = 0
-        self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        self._factors: dict[int, float] = {}
-        self._curve: tuple[list[int], list[float]] = [], []
-
-    def __bool__(self) -> bool:
-        return bool(self._factors)
-
-    def of(self, n_tokens: int) -> float:
-        if (factor := self._factors.get(n_tokens)) is None:
-            sizes, factors = self._curve
-            beyond = max(0.0, n_tokens / sizes[-1] - 1)
-            factor = float(np.interp(n_tokens, sizes, factors)) * (1 + _HOPED_COST * beyond)
-        return self._pace * factor if n_tokens else 0.0
-
-    def note(self, n_tokens: int, seconds: float) -> None:
-        """When a size repeats, a change is the pace's. Its own factor is learnt at a switch."""
-        samples, is_repeat = self._samples[n_tokens], n_tokens == self._last_size
-        self._last_size = n_tokens
-        if is_repeat and len(samples) > 2:
-            self._pace *= min(max(seconds / self.of(n_tokens), 0.5), 2.0) ** 0.25
-            return
-        samples.append(seconds / self._pace)
-        if len(samples) > 1:  # the first decode of a size also builds its graph
-            self._factors[n_tokens] = statistics.median_low(samples)
-            sizes = sorted(self._factors)
-            self._curve = sizes, [self._factors[size] for size in sizes]
 
 
 class Drafter:
@@ -69,13 +28,13 @@ class Drafter:
     A guess says how likely each of its tokens is to be sampled, and `costs` what a longer batch
     takes. Since a batch has as many tokens of each sequence, either all streams get one length, or
     those with good guesses get a batch of their own. Only the runner calls it.
+
+    A fault in here fails no request: the step goes without drafts, and what was learnt is dropped.
     """
 
     def __init__(self, manager: KVCacheManager) -> None:
-        self.costs = BatchCosts()
         self._manager = manager
-        self._guesser = Guesser()
-        self._credit = _MOST_CREDIT  # seconds that guessing may still take
+        self._start_learning()
 
     def batches(self, streams: list[Request], reserved: int) -> list[Batch]:
         """A batch longer than 1 takes each request's `guess`. `reserved` cells are left free."""
@@ -83,8 +42,7 @@ class Drafter:
         others = [request for request in streams if request.guess is None]
         batches = [Batch([request], self._given_length(request)) for request in given]
         if others:
-            may_guess = self._manager.history is not None and self.costs and self._credit > 0
-            batches += self._guess_and_choose(others) if may_guess else [Batch(others, 1)]
+            batches += self._guessed_batches(others)
         added = sum(len(requests) * length for requests, length in batches)
         state = self._manager.state
         fits = added == len(streams) or all(
@@ -97,16 +55,39 @@ class Drafter:
         """`kept` counts the tokens of the batch that stay, and `seconds` is what it took."""
         if self._manager.history is None:
             return
-        self.costs.note(len(batch.requests) * batch.length, seconds)
         saved = 0.0
-        if batch.length > 1 and self.costs:
-            saved = kept * self.costs.of(len(batch.requests)) / len(batch.requests) - seconds
+        try:
+            self.costs.note(len(batch.requests) * batch.length, seconds)
+            if batch.length > 1 and self.costs:
+                saved = kept * self.costs.of(len(batch.requests)) / len(batch.requests) - seconds
+        except Exception:
+            self._recover()
         self._credit = min(_MOST_CREDIT, self._credit + GUESSING_SHARE * seconds + max(0.0, saved))
 
     def note_sampled(self, request: Request, count: int) -> None:
         if request.guess is not None:
-            self._guesser.learn(request.guess, request.tokens[-count:].tolist())
+            try:
+                self._guesser.learn(request.guess, request.tokens[-count:].tolist())
+            except Exception:
+                self._recover()
             request.guess = None
+
+    def _start_learning(self) -> None:
+        self.costs = BatchCosts()
+        self._guesser = Guesser()
+        self._credit = _MOST_CREDIT  # seconds that guessing may still take
+
+    def _recover(self) -> None:
+        log_fault("drafting")
+        self._start_learning()
+
+    def _guessed_batches(self, streams: list[Request]) -> list[Batch]:
+        if self._manager.history is not None and self.costs and self._credit > 0:
+            try:
+                return self._guess_and_choose(streams)
+            except Exception:
+                self._recover()
+        return [Batch(streams, 1)]
 
     def _longest(self, n_streams: int) -> int:
         """A batch with drafts must be one micro-batch, for a recurrent state to roll back."""
@@ -130,12 +111,21 @@ class Drafter:
             gains = {request: sum(guess.chances[: length - 1]) for request, guess in guessed}
             for group in self._groups(gains, length):
                 rest = [request for request in streams if request not in group]
-                seconds = self.costs.of(len(group) * length) + self.costs.of(len(rest))
+                seconds = self._seconds(len(group) * length, len(rest), len(streams))
                 if (each := seconds / (len(streams) + sum(map(gains.__getitem__, group)))) < least:
                     least = each
                     best = [Batch(group, length), *([Batch(rest, 1)] if rest else [])]
         self._credit -= time.perf_counter() - started
         return best
+
+    def _seconds(self, n_drafting: int, n_rest: int, n_plain: int) -> float:
+        """A step of two batches with so many tokens. Leaving plain steps pays for the way back."""
+        costs = self.costs
+        if n_rest or costs.last_size in (n_plain, 0):
+            switches = 2
+        else:
+            switches = int(costs.last_size != n_drafting)
+        return costs.of(n_drafting) + costs.of(n_rest) + switches * costs.switch
 
     def _groups(self, gains: dict[Request, float], length: int) -> list[list[Request]]:
         """Who might share a batch of that length: all, or those that gain about the most."""
@@ -149,7 +139,7 @@ class Drafter:
         assert history is not None
         most = min(LONGEST_DRAFT, request.room_to_draft, self._manager.state.pool.rollback)
         request.guess = guess = Guess()
-        if request.forced is not None and (forced := request.forced(tokens)[:most]):
+        if forced := _forced_tokens(request)[:most]:
             for token in forced:
                 guess.append(token, _FORCED_CHANCE)
             tokens = np.concatenate([tokens, np.array(forced, np.int32)])
@@ -157,3 +147,12 @@ class Drafter:
             guess, tokens, history.of(request.handle.namespace), most, _LEAST_CHANCE
         )
         return guess
+
+
+def _forced_tokens(request: Request) -> list[int]:
+    """A grammar that raises here raises again when it samples, and fails only its own request."""
+    try:
+        return request.forced(request.tokens) if request.forced else []
+    except Exception:
+        request.forced = None
+        return []

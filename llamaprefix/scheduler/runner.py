@@ -18,6 +18,7 @@ from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
 LOOKAHEAD_SECONDS = 0.03  # the same for a lookahead, and a request that arrives meanwhile
+_LEAST_SECONDS = 1e-6  # a coarse clock may not tick during a decode
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
 
 
@@ -78,7 +79,7 @@ class Runner:
         self.deliver()
         started = time.perf_counter()
         logits = self._manager.decode(parts)
-        seconds = time.perf_counter() - started
+        seconds = max(time.perf_counter() - started, _LEAST_SECONDS)
 
         # Sampling sweeps the CPU's caches, so the bookkeeping is quicker in a pass of its own.
         each = list(zip(batch.requests, parts, logits, strict=True))
@@ -129,13 +130,16 @@ class Runner:
             request.append(request.sample(request.tokens, row))
 
     def _note_speed(self, batch: Batch, first: Decoding, kept: int, seconds: float) -> None:
+        is_generating = first.rows == batch.length and (first.is_draft or batch.length == 1)
+        if is_generating and not first.handle.is_lookahead:
+            self.drafter.note_decode(batch, kept, seconds)
+            return
+        self.drafter.costs.note_prefill()
         if first.handle.is_lookahead:
             self._manager.reporter.totals["lookahead_tokens"] += kept
             if batch.length >= self._lookahead_tokens or seconds > LOOKAHEAD_SECONDS:
                 growth = min(2.0, LOOKAHEAD_SECONDS / seconds)
                 self._lookahead_tokens = max(1, int(batch.length * growth))
-        elif first.rows == batch.length and (first.is_draft or batch.length == 1):
-            self.drafter.note_decode(batch, kept, seconds)
         elif batch.length >= TILE and len(batch.requests) == 1 and first.image is None:
             self._tiles = max(1, int(CHUNK_SECONDS / seconds * batch.length / TILE))
 

@@ -16,6 +16,7 @@ from llamaprefix.serve.tenants import Tenant
 
 MINUTES = 15
 _LEAST_DECODED = 32  # tokens; fewer are not diagnosed, and say little of the speed of a prefill
+_FADE = 0.99  # of the measured speed, with each prefill
 _DIAGNOSING_SHARE, _MOST_CREDIT = 0.005, 0.25  # of the time in prefills; seconds
 
 
@@ -56,7 +57,7 @@ class Activity:
 
     def __init__(self) -> None:
         self._minutes: dict[int, dict[Tenant, Counts]] = {}
-        self._decoded, self._seconds = 0, 0.0
+        self._decoded = self._seconds = 0.0
         self._credit = _MOST_CREDIT
         self._lock = threading.Lock()
 
@@ -67,8 +68,8 @@ class Activity:
             counts.lost_tokens = self._diagnose(report)
         with self._lock:
             if is_long or not self._decoded:
-                self._decoded += report.decoded_tokens
-                self._seconds += report.decode_seconds
+                self._decoded = _FADE * self._decoded + report.decoded_tokens
+                self._seconds = _FADE * self._seconds + report.decode_seconds
             would_take = report.cached_tokens * self._seconds / max(1, self._decoded)
             counts.saved_seconds = max(0.0, would_take - report.restore_seconds)
             now = _minute()
@@ -102,4 +103,4 @@ class Activity:
 
 
 def _minute() -> int:
-    return int(time.time() // 60)
+    return int(time.monotonic() // 60)

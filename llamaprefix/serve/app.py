@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from typing import get_args
 
@@ -16,6 +17,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 
 from llamaprefix.chat.events import Json
+from llamaprefix.serve import request as neutral
 from llamaprefix.serve.answer import Answer
 from llamaprefix.serve.bodies import Prompted, Salted
 from llamaprefix.serve.gate import Gate, Rules, too_large
@@ -71,19 +73,19 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
     def add_cache_route(action: Action) -> None:
         @app.post(f"/cache/{action}", name=action)
         async def act(body: Prompted, request: Request) -> Response:
-            with refusing("messages"):
-                asked = body.request()
+            asked = _asked(body, rules)
             return json_response(await service.act(action, request.scope["tenant"], asked))
 
     @app.post("/cache/clear")
     async def clear(body: Clear, request: Request) -> Response:
         tenant = request.scope["tenant"]
-        if body.all_salts and (body.cache_salt is not None or not tenant.id):
-            raise Refusal(400, "it needs an API key, and no cache_salt", "all_salts")
-        salt = None if body.all_salts else body.cache_salt or ""
+        names_one = body.cache_salt is not None or body.salt(share_users=False) is not None
+        if body.all_salts and (names_one or not tenant.id):
+            raise Refusal(400, "it needs an API key, and no cache_salt or user", "all_salts")
+        salt = None if body.all_salts else body.salt(share_users=rules.share_users) or ""
         return json_response(await service.clear(tenant, salt))
 
-    _add_generation(app, service)
+    _add_generation(app, service, rules)
     _add_models(app, service)
     for action in get_args(Action):
         add_cache_route(action)
@@ -91,17 +93,19 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
     return app
 
 
-def _add_generation(app: FastAPI, service: Service) -> None:
+def _asked(body: Asking | Prompted, rules: Rules) -> neutral.Request:
+    with refusing("messages"):
+        return replace(body.request(), salt=body.salt(share_users=rules.share_users))
+
+
+def _add_generation(app: FastAPI, service: Service, rules: Rules) -> None:
     async def generate(body: Asking, request: Request) -> Response:
-        with refusing("messages"):
-            asked = body.request()
+        asked = _asked(body, rules)
         answer = Answer(asked, body.writer(service.model), request.scope["record"])
         return await answer.response(service.generate(request.scope["tenant"], asked))
 
     async def tokens_of(body: Prompted | Messages, request: Request) -> list[int]:
-        with refusing("messages"):
-            asked = body.request()
-        return await service.tokens(request.scope["tenant"], asked)
+        return await service.tokens(request.scope["tenant"], _asked(body, rules))
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: Chat, request: Request) -> Response:

@@ -21,6 +21,7 @@ from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.request import Request
+from llamaprefix.serve.users import salt_of_user
 
 MOST_MESSAGES, MOST_TOOLS = 4096, 128
 NOT_STORED = "no conversation is stored, so send the whole of it each time"
@@ -138,7 +139,20 @@ class Tool(Body):
 
 
 class Salted(Body):
+    """The fields that choose a namespace. `prompt_cache_key` names no one, so it is not one."""
+
     cache_salt: Annotated[str, Field(max_length=256)] | None = None
+    safety_identifier: Any = None
+    user: Any = None
+    metadata: Any = None
+
+    def salt(self, *, share_users: bool) -> str | None:
+        """The `cache_salt`, or else that of the end user, if the body names one."""
+        if self.cache_salt or share_users:
+            return self.cache_salt
+        user_id = self.metadata.get("user_id") if isinstance(self.metadata, dict) else None
+        names = (self.safety_identifier, self.user, user_id)
+        return next((salt_of_user(name) for name in names if name not in (None, "")), None)
 
     @model_validator(mode="before")
     @classmethod
@@ -162,7 +176,6 @@ class Templated(Salted, Hinted):
         ttls = [self.prompt_cache_retention, *(h.get("ttl") for h in hints if isinstance(h, dict))]
         is_cached = self.cache_prompt is not False
         return {
-            "salt": self.cache_salt,
             "reuse": is_cached if self.cache_reuse is None else self.cache_reuse,
             "store": is_cached if self.cache_store is None else self.cache_store,
             "breakpoints": tuple(place for place, _ in marked[-_MOST_BREAKPOINTS:]),

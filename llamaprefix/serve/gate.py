@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ipaddress
+import logging
 import math
 import re
 from collections.abc import Mapping
@@ -15,13 +17,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from llamaprefix.serve.http import refused
 from llamaprefix.serve.metrics import Metrics
 from llamaprefix.serve.record import Record
-from llamaprefix.serve.refusal import Refusal
+from llamaprefix.serve.refusal import FAILED, Refusal
 from llamaprefix.serve.settings import MAX_QUEUE
 from llamaprefix.serve.tenants import Tenant, checked, digest_of
 
+log = logging.getLogger("llamaprefix")
+
 _OPEN_PATHS = ("/health", "/openapi.json", "/cache")
 _OPERATORS_PATHS = ("/metrics", "/cache/overview")
-LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 BODY_SECONDS = 20
 GRACE_SECONDS = 300  # for running requests, after a signal to stop
 
@@ -34,6 +37,7 @@ class Rules:
     max_queue: int = MAX_QUEUE  # requests that are running or waiting
     cors_origins: tuple[str, ...] = ()  # whose pages may call it
     is_local: bool = False  # it listens on loopback only
+    share_users: bool = False  # an end user whom a request names gets no namespace
 
     def __post_init__(self) -> None:
         if self.metrics_key is not None:
@@ -73,6 +77,10 @@ class Gate:
         try:
             with self._metrics.in_flight(record.tenant):
                 await self._until_disconnect(scope, receive, counting)
+        except Exception:
+            log.exception("a request failed")
+            if record.status is None:
+                await refused(FAILED, path)(scope, receive, counting)
         finally:
             self._in_flight -= 1
             record.close()
@@ -91,7 +99,7 @@ class Gate:
         if self._rules.is_local and path.startswith("/cache/"):
             # A web page can make its own name resolve to loopback, and these routes quote prompts.
             name = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")
-            if name not in LOCAL_HOSTS:
+            if not is_loopback(name):
                 raise Refusal(403, "without --api-key, this route answers only as localhost")
         return Tenant()
 
@@ -124,6 +132,14 @@ class Gate:
             tasks.start_soon(watch)
             await self._app(scope, reading, send)
             tasks.cancel_scope.cancel()
+
+
+def is_loopback(host: str) -> bool:
+    """No name but localhost counts, since what another resolves to can change."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def too_large(rules: Rules) -> Refusal:

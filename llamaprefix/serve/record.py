@@ -25,12 +25,12 @@ class Record:
         self._metrics = metrics
         self._title = f"#{next(_numbers)} {path[:60]!a}"
         self._began = self._logged = time.perf_counter()
-        self._status: int | None = None
+        self.status: int | None = None
         self._facts: list[str] = []
         self._has_spoken = False
 
     def note_status(self, status: int) -> None:
-        self._status = status
+        self.status = status
         self._metrics.count(self.tenant, status)
 
     def note(self, update: Update, *, streams: bool) -> None:
@@ -52,4 +52,4 @@ class Record:
     def close(self) -> None:
         key = [f"key={self.tenant.id[:8]}"] if self.tenant.id else []
         facts = " ".join([*key, *self._facts, f"total={time.perf_counter() - self._began:.2f}s"])
-        request_log.info("%s %s %s", self._title, self._status or "unanswered", facts)
+        request_log.info("%s %s %s", self._title, self.status or "unanswered", facts)

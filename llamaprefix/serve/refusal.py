@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 from llamaprefix.chat.events import Json
 from llamaprefix.errors import (
-    TEMPLATE_FAULTS,
     ArgumentError,
     ClosedError,
     ContextOverflow,
     PinError,
+    PromptError,
     SamplingError,
     StateError,
     StoreError,
 )
+
+log = logging.getLogger("llamaprefix")
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
@@ -59,6 +62,7 @@ def refusing(prompt_field: str) -> Iterator[None]:
     except PinError as error:
         raise Refusal(409, str(error), prompt_field) from error
     except (ClosedError, StateError, StoreError) as error:
+        log.error("a request failed: %s", error)
         raise Refusal(503, str(error)) from error
     except ContextOverflow as error:
         # Agents look for these words, Anthropic's and OpenAI's, to know when to compact a chat.
@@ -67,5 +71,5 @@ def refusing(prompt_field: str) -> Iterator[None]:
             f"This model's maximum context length is {error.n_ctx} tokens."
         )
         raise Refusal(400, message, prompt_field, "context_length_exceeded") from error
-    except TEMPLATE_FAULTS as error:
+    except (PromptError, UnicodeEncodeError) as error:  # JSON can spell half a surrogate pair
         raise Refusal(400, str(error), prompt_field) from error

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import AsyncGenerator
-from functools import partial
 from pathlib import Path
 from threading import Lock
 from typing import Literal, Protocol
@@ -23,6 +22,7 @@ from llamaprefix.serve.replies import Choice
 from llamaprefix.serve.request import Progress, Request, Update
 from llamaprefix.serve.settings import Defaults
 from llamaprefix.serve.tenants import Tenant
+from llamaprefix.serve.users import SharingAdvice
 
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
 
@@ -66,6 +66,7 @@ class LocalService:
         self.pins = PinBoard[Tenant](ram, tenants)
         self._has_keys = tenants > 0
         self._activity = Activity()
+        self._advice = SharingAdvice()
         for request in defaults.shared if self._is_cached else ():
             operator = llm._derive()
             operator.chat_handler = defaults.handler(request.options)
@@ -76,13 +77,17 @@ class LocalService:
         handler = self._defaults.handler(request.options)
         scoring = [Lock() for _ in range(request.n_choices // request.n)]
 
+        def note(report: Report) -> None:
+            self._activity.note(tenant, report)
+            self._advice.note(tenant.namespace(request.salt), request, report)
+
         def start(index: int) -> AsyncGenerator[Update, None]:
             lock = scoring[index // request.n]
             return self._llm._iterate(
                 lambda llm: Choice(llm, handler, request, index, lock).updates(),
                 Progress,
                 **self._options(tenant, request),
-                on_report=partial(self._activity.note, tenant),
+                on_report=note,
                 breakpoints=request.breakpoints,
                 retains=request.retains,
             )

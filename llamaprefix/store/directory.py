@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator
@@ -18,14 +19,18 @@ from llamaprefix import forking
 from llamaprefix.core.span import Blob
 from llamaprefix.errors import StoreError
 from llamaprefix.store.files import Files, private
-from llamaprefix.store.index import SCHEMA, Index, Row
+from llamaprefix.store.index import SCHEMA, DamagedIndex, Index, Row
 
 log = logging.getLogger("llamaprefix")
 
 FOLDER = "llamaprefix-v1"  # a later format takes another folder, and leaves this one be
 _READ_SECONDS, WRITE_SECONDS = 0.5, 60
 _KNOCK_MS, _BETWEEN_KNOCKS = 10, 0.04
-_NOT_DAMAGE = ("BUSY", "LOCKED", "FULL", "IOERR", "READONLY", "CANTOPEN", "NOMEM", "PERM")
+_DAMAGE_CODES = ("SQLITE_CORRUPT", "SQLITE_NOTADB")
+# A flipped bit in the header, the schema or a text has no code of its own.
+_DAMAGE_MESSAGES = re.compile(
+    "no such (table|column)|has no column|has .* columns but|unsupported file format|not decode"
+)
 
 
 class StoreBusy(StoreError):
@@ -170,7 +175,7 @@ class Directory:
             raise
         except (sqlite3.Error, UnicodeDecodeError, OverflowError) as error:
             name = getattr(error, "sqlite_errorname", "")
-            if self._heals and not any(name.startswith(f"SQLITE_{code}") for code in _NOT_DAMAGE):
+            if self._heals and _is_damage(error, name):
                 log.warning("the index in %s is damaged; the store starts again", self.folder)
                 self.generation += 1
                 with contextlib.suppress(OSError):
@@ -179,6 +184,13 @@ class Directory:
             raise kind(f"can't use the index in {self.folder}: {error}") from error
         except (OSError, MemoryError) as error:
             raise StoreError(f"can't use {self.folder}: {error}") from error
+
+
+def _is_damage(error: Exception, code: str) -> bool:
+    """Only these empty the store. Any other error may pass, as a lock or an interrupt does."""
+    if isinstance(error, DamagedIndex | UnicodeDecodeError | OverflowError):
+        return True
+    return code.startswith(_DAMAGE_CODES) or bool(_DAMAGE_MESSAGES.search(str(error)))
 
 
 def _wait_for_readers(db: sqlite3.Connection, patience: float) -> None:

@@ -8,7 +8,7 @@ from llama_cpp import LlamaGrammar
 
 from llamaprefix.chat.constraints import Mask, guided_vocabulary
 from llamaprefix.core.ngrams import Guess, Guesser, History
-from llamaprefix.scheduler.drafts import BatchCosts
+from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.testing import assert_equals_cold
 from tests.scheduler.test_scheduling import Stepper
 from tests.support import EOS, MODELS, Fault, ask, batches, costing, stock, text, words

@@ -43,6 +43,7 @@ class Arguments(BaseModel):
     max_body: int | str | None = None
     max_queue: int = Field(MAX_QUEUE, ge=1)
     allow_keyless: bool = False
+    share_users: bool = False
     alias: str | None = None
     chat_template: str | None = None
     mmproj: str | None = None
@@ -80,6 +81,7 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
         max_body=parse_size("max_body", given.max_body or settings.max_body),
         max_queue=given.max_queue,
         cors_origins=tuple(given.cors_origins),
+        share_users=given.share_users,
     )
     replicas = bind_replicas(settings, given.replicas, given.gpus_per_replica, given.max_replicas)
     routes: Any = serve.deployment(

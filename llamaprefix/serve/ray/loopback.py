@@ -12,7 +12,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from llamaprefix.serve.gate import LOCAL_HOSTS
+from llamaprefix.serve.gate import is_loopback
 
 
 @contextlib.contextmanager
@@ -33,7 +33,7 @@ def listen_like_the_node() -> None:
     from ray.serve._private import replica
 
     address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    if address in LOCAL_HOSTS:
+    if is_loopback(address):
         module: Any = replica
         add_port, host = (
             module.add_port_to_grpc_server,
