@@ -99,6 +99,10 @@ class DiskWriter:
         with self._writing:
             while self._parcels:
                 parcel = self._parcels[0]
+                if parcel.is_withdrawn:
+                    self._parcels.popleft()
+                    self._n_done += 1
+                    continue
                 self._accepted = self._write(parcel)
                 if self.is_locked_out:
                     return False
@@ -113,13 +117,13 @@ class DiskWriter:
             return self._accepted
 
     @contextlib.contextmanager
-    def paused(self) -> Iterator[DiskTier]:
-        """The disk tier, with no write still on its way that could undo a deletion."""
+    def paused(self, is_deleted: Callable[[str], bool] = lambda _: True) -> Iterator[DiskTier]:
+        """The disk tier, with no write of those namespaces still on its way to undo a deletion."""
         with self._writing:
             self.write()
-            while self._parcels:
-                self._parcels.popleft()
-                self._n_done += 1
+            for parcel in list(self._parcels):  # another process has kept them out
+                if is_deleted(parcel.namespace):
+                    parcel.is_withdrawn = True
             self._recent.clear()
             yield self.disk
 

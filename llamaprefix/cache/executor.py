@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ParamSpec
 
@@ -23,6 +23,7 @@ from llamaprefix.core.stored import DamagedPiece, Piece
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import NO_ROWS, Engine, Logits
+from llamaprefix.engine.layout import first_cells
 from llamaprefix.engine.projector import Image
 from llamaprefix.errors import StateError
 from llamaprefix.store.ram import RamTier
@@ -187,18 +188,23 @@ class Executor:
         if not top.removed:
             self.tree.remove(top)
 
-    def shorten(self, blob: Blob, start: int, end: int) -> Blob:
-        """The positions [start, end) of a block. The engine must be empty."""
-        self.unsure.add(0)
-        try:
-            self.engine.restore_block(0, blob, end)
-            shorter = self.engine.save_block(0, start, end, lambda size: True)
-        finally:
-            self.engine.reset_scratch()
-            self.engine.remove(0)
-        self.unsure.remove(0)
-        assert shorter is not None
-        return shorter
+    def trim_blocks(self, spans: Iterable[Span]) -> None:
+        """A split span's halves share a block. Cut out the state of halves that have gone."""
+        for span in spans:
+            block = span.block
+            if block is None or block.end == span.end:
+                continue
+            if any(child.block is block for child in span.children.values()):
+                continue
+            try:
+                blob = first_cells(block.blob, span.end - block.start, block.end - block.start)
+            except StateError:
+                self.tree.drop_block(span)
+                continue
+            shorter = Block(block.start, span.end, blob)
+            for above in span.ancestry():
+                if above.block is block:
+                    self.tree.set_block(above, shorter)
 
     def save(self, branch: Branch, keep: int) -> None:
         """Save what would be lost if `branch` were cut back to `keep`."""

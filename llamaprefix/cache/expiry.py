@@ -17,6 +17,7 @@ from llamaprefix.store import deletion
 log = logging.getLogger("llamaprefix")
 
 _SWEEPS, _LEAST_PAUSE, _MOST_PAUSE = 32, 0.02, 60.0  # in one ttl; seconds
+_LEAST_JUMP = 1.0  # seconds; less may be the time between reading the two clocks
 _PATIENCE = 3.0  # for another process's lock; the next sweep tries again
 
 
@@ -36,6 +37,7 @@ class Expiry:
         self._forget_text = forget_text
         self._request = self._step = 0  # the latest, as of the last sweep
         self._text_since = time.monotonic()
+        self._clock_offset = _clock_offset()
         self._sweep_disk()
         self.after_fork()
         forking.reset_after_fork(self)
@@ -75,6 +77,8 @@ class Expiry:
             if not span.removed:
                 manager.reporter.note_forgetting(span.namespace)
                 executor.discard(span)
+        if expired:
+            executor.trim_blocks(list(state.tree.spans()))
         if expired and manager.recent_chats is not None:
             manager.recent_chats.purge()
         if now - self._text_since >= self._ttl:
@@ -86,4 +90,12 @@ class Expiry:
     def _sweep_disk(self) -> None:
         if (writer := self._manager.writer) is not None:
             with contextlib.suppress(StoreError), writer.alone() as disk:
-                deletion.expire(disk.directory, self._ttl, _PATIENCE)
+                offset = _clock_offset()
+                fall = self._clock_offset - offset
+                deletion.expire(disk.directory, self._ttl, _PATIENCE, fall * (fall > _LEAST_JUMP))
+                self._clock_offset = offset
+
+
+def _clock_offset() -> float:
+    """It falls when the wall clock, which dates the disk's state, is set back."""
+    return time.time_ns() / 1e9 - time.monotonic()

@@ -1,59 +1,78 @@
-"""Removing prompts from every tier on request."""
+"""Removing prompts from every tier on request.
+
+Memory goes first, and with it the right of running requests to store. Then the disk's queue is
+written out, so that nothing on its way there can undo the deletion, and the disk follows.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+import numpy as np
+
 from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
-from llamaprefix.core import images
-from llamaprefix.core.span import Blob, Span
-from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
+from llamaprefix.core.sharing import SHARED
+from llamaprefix.core.span import Span
+from llamaprefix.core.targets import Overlap, Target
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.store import deletion
 
 
-def forget(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
-    """Remove all that starts with `prefix`, and its pins. Returns how many tokens went."""
+def forget(manager: KVCacheManager, namespace: str, target: Target) -> int:
+    """Remove the target's paths and pins. Returns how many tokens went."""
 
-    def from_memory(executor: Executor) -> tuple[int, int]:
-        removed = _from_memory(manager, namespace, prefix)
-        graft = manager.pins.graft_for(namespace, prefix)
-        return removed, executor.tree.match(namespace, prefix, (), graft).length
+    def ends() -> dict[Span, list[Tokens]]:
+        spans = _spans_of(manager.executor, namespace)
+        leaves = (span for span in spans if not _continuations(span))
+        return {leaf: [span.tokens for span in leaf.path()] for leaf in leaves}
 
-    def shorten(blob: Blob, start: int, end: int) -> Blob:
-        def in_the_engine(executor: Executor) -> Blob:
-            manager.reclaim_engine()
-            executor.isolate(None)
-            return executor.shorten(blob, *(images.position(prefix, at) for at in (start, end)))
+    def held(path: Tokens, graft: int) -> int:
+        return manager.read(lambda: manager.state.tree.match(namespace, path, (), graft).length)
 
-        return manager.change(in_the_engine)
-
-    removed, keep = manager.change(from_memory)
+    # Reading every path takes time, so it is done without the lock.
+    known = {leaf: target(np.concatenate(parts)) for leaf, parts in manager.read(ends).items()}
+    removed = manager.change(lambda _: _from_memory(manager, namespace, target, known))
     if manager.writer is None:
         return removed
-    with manager.writer.paused() as disk:
-        if len(prefix):
-            return max(removed, disk.forget(namespace, prefix, keep, shorten))
+    shared = [each.tokens for each in manager.read(manager.pins.all) if each.namespace == SHARED]
+    with manager.writer.paused(lambda each: each == namespace) as disk:
+        return max(removed, disk.forget(namespace, target, held, shared))
+
+
+def clear_namespace(manager: KVCacheManager, namespace: str) -> int:
+    """Returns how many tokens went."""
+    removed = manager.change(lambda _: _from_memory(manager, namespace, _everything, {}))
+    if manager.writer is None:
+        return removed
+    with manager.writer.paused(lambda each: each == namespace) as disk:
         return max(removed, deletion.clear_namespace(disk.directory, namespace))
 
 
-def forget_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
+def clear_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
     """Remove all its namespaces. Returns what `deletion.clear_tenant` does."""
 
+    def is_its(namespace: str) -> bool:
+        return deletion.owner_of(namespace) == tenant
+
     def from_memory(executor: Executor) -> int:
+        manager.deletions.note_tenant(tenant)
         known = {*executor.tree.tops(), *(pinned.namespace for pinned in manager.pins.all())}
         known.update(manager.history.namespaces() if manager.history else ())
-        own = {each for each in known if deletion.owner_of(each) == tenant}
-        return sum(_from_memory(manager, each, NO_TOKENS) for each in {*own, f"{tenant}/"})
+        own = {*filter(is_its, known), f"{tenant}/"}
+        return sum(_from_memory(manager, each, _everything, {}) for each in own)
 
     removed = manager.change(from_memory)
     if manager.writer is None:
         return removed, 0
-    with manager.writer.paused() as disk:
+    with manager.writer.paused(is_its) as disk:
         stored, unknown = deletion.clear_tenant(disk.directory, tenant)
     return max(removed, stored), unknown
 
 
-def forget_all(manager: KVCacheManager) -> None:
+def clear_all(manager: KVCacheManager) -> None:
     def from_memory(executor: Executor) -> None:
+        manager.deletions.note_all()
         manager.reporter.note_forgetting(None)
         manager.pins.drop(executor, manager.pins.all())
         manager.start_afresh()
@@ -64,55 +83,59 @@ def forget_all(manager: KVCacheManager) -> None:
             disk.clear()
 
 
-def _from_memory(manager: KVCacheManager, namespace: str, prefix: Tokens) -> int:
-    executor = manager.executor
-    manager.reporter.note_forgetting(namespace)
-    ours = (pinned for pinned in manager.pins.all() if pinned.namespace == namespace)
-    manager.pins.drop(executor, [pinned for pinned in ours if _starts_with(pinned.tokens, prefix)])
+def _everything(path: Tokens) -> Overlap:
+    return Overlap.WHOLE
 
-    before = _count_tokens(executor, namespace)
-    for top in _doomed(executor, namespace, prefix):
+
+def _from_memory(
+    manager: KVCacheManager, namespace: str, target: Target, known: dict[Span, Overlap]
+) -> int:
+    """`known` has what the target says of some paths, by their last spans."""
+    executor = manager.executor
+    manager.deletions.note_namespace(namespace)
+    manager.reporter.note_forgetting(namespace)
+    pins = (each for each in manager.pins.all() if each.namespace == namespace)
+    manager.pins.drop(executor, [each for each in pins if target(each.tokens) is Overlap.WHOLE])
+
+    spans = list(_spans_of(executor, namespace))
+    before = sum(len(span.tokens) for span in spans)
+    leaving: set[Span] = set()
+    for span in reversed(spans):  # children first
+        if _goes(span, leaving, target, known):
+            leaving.add(span)
+    for top in [span for span in spans if span in leaving and span.parent not in leaving]:
         if not top.removed:
             executor.discard(top)
+    executor.trim_blocks(list(_spans_of(executor, namespace)))
     if manager.recent_chats is not None:
         manager.recent_chats.purge()
     if manager.history is not None:  # it doesn't know whose text is whose
         manager.history.forget(namespace)
-    return before - _count_tokens(executor, namespace)
+    return before - sum(len(span.tokens) for span in _spans_of(executor, namespace))
 
 
-def _doomed(executor: Executor, namespace: str, prefix: Tokens) -> list[Span]:
-    """A salted branch may repeat the prefix, or carry traces of it, without matching it."""
-    tops = executor.tree.tops().get(namespace, [])
-    doomed = [
-        top
-        for top in tops
-        if top.key < 0 or (top.start >= len(prefix) and _starts_with(top.path_tokens(), prefix))
-    ]
-    for graft in {top.start for top in tops if top.start < len(prefix)}:
-        match = executor.tree.match(namespace, prefix, (), graft)
-        own = [span for span in match.spans if span.namespace == namespace]
-        children = (child for span in own for child in span.children.values())
-        doomed += (child for child in children if child.key < 0 and child.namespace == namespace)
-        if own and match.length == len(prefix):
-            doomed.append(_top_of_own_part(own))
-    return doomed
+def _goes(span: Span, leaving: set[Span], target: Target, known: dict[Span, Overlap]) -> bool:
+    """A path goes back to where another conversation, a pin or a warmed prompt needs it."""
+    if span.approximate:  # it may carry traces of any text that it once followed
+        return True
+    continuations = _continuations(span)
+    if not leaving.issuperset(continuations):
+        return False
+    bears_grafts = any(child.namespace != span.namespace for child in span.children.values())
+    is_needed = bool(span.refs or span.warmed or bears_grafts)
+    if continuations and not is_needed:
+        return True
+    overlap = known[span] if span in known else target(span.path_tokens())
+    return overlap >= (Overlap.WHOLE if is_needed else Overlap.START)
 
 
-def _top_of_own_part(path: list[Span]) -> Span:
-    """The prefix goes too, up to where another path, a pin or a warmed prefix needs it."""
-    *above, top = path
-    for parent in reversed(above):
-        if parent.refs or parent.warmed or sum(key >= 0 for key in parent.children) > 1:
-            break
-        top = parent
-    return top
+def _continuations(span: Span) -> list[Span]:
+    """Its children, but for salted branches and the grafts of other namespaces."""
+    children = span.children.values()
+    return [child for child in children if child.key >= 0 and child.namespace == span.namespace]
 
 
-def _starts_with(tokens: Tokens, prefix: Tokens) -> bool:
-    return common_prefix(tokens, prefix) == len(prefix)
-
-
-def _count_tokens(executor: Executor, namespace: str) -> int:
+def _spans_of(executor: Executor, namespace: str) -> Iterator[Span]:
+    """Parents first."""
     tops = executor.tree.tops().get(namespace, ())
-    return sum(len(span.tokens) for top in tops for span in top.subtree())
+    return (span for top in tops for span in top.subtree() if span.namespace == namespace)

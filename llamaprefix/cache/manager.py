@@ -13,6 +13,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from llamaprefix.cache import recovery
 from llamaprefix.cache.audit import audit_records
+from llamaprefix.cache.deletions import Deletions
 from llamaprefix.cache.disk_writer import DiskWriter
 from llamaprefix.cache.executor import Blobs, Decoding, Executor
 from llamaprefix.cache.lock import CacheLock
@@ -29,7 +30,7 @@ from llamaprefix.core.span import SPAN_BYTES, Blob, Span
 from llamaprefix.core.state import CacheState, Pool
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Engine, Logits
-from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
+from llamaprefix.errors import ClosedError, ConsistencyError, EngineError, log_fault
 from llamaprefix.insight.causes import Reader
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.ram import RamTier
@@ -104,6 +105,7 @@ class KVCacheManager:
         self.history = History(history_bytes) if draft else None
         self.executor = Executor(engine, RamTier(pool, ram_bytes - history_bytes, Policy()))
         self.pins = Pins()
+        self.deletions = Deletions()
         self.reporter = Reporter(self, reader)
         self.writer = DiskWriter(disk) if disk else None
         self.recent_chats = RecentChats() if shift else None
@@ -112,6 +114,7 @@ class KVCacheManager:
         self._released: deque[Handle | PinnedPrefix] = deque()
         self._was_cut_short = False
         self._engine_failed = False
+        self._weights_changed_at = 0
 
     @property
     def state(self) -> CacheState:
@@ -145,6 +148,7 @@ class KVCacheManager:
     def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
         self._notice_tampering()
+        self._heed_deletions(handle)
         if may_shift and self.recent_chats is not None and not images.has_any(demand.tokens):
             demand = self._with_lineage(self.recent_chats, handle, demand)
         ram = self.executor.ram
@@ -223,6 +227,8 @@ class KVCacheManager:
     @_changes
     def decode(self, parts: list[Decoding]) -> list[Logits]:
         """Decode one batch. Call `commit` next. The logits last until the next decode."""
+        for part in parts:
+            self._heed_deletions(part.handle)
         return self.executor.decode(parts)
 
     @_changes
@@ -261,6 +267,13 @@ class KVCacheManager:
     def unpin(self, prefix: PinnedPrefix) -> None:
         """Take one pin off `prefix`. Like `release`, it may be called from anywhere."""
         self._released.append(prefix)
+
+    def epoch(self, namespace: str) -> int:
+        """It changes when logits or state that were kept outside the cache must not be used again.
+
+        It takes no lock.
+        """
+        return max(self.deletions.last(namespace), self._weights_changed_at)
 
     def estimate_reuse(self, handle: Handle, tokens: Tokens, limit: int) -> int:
         """About how much memory could serve. It takes no lock, so the answer is only a hint."""
@@ -339,6 +352,11 @@ class KVCacheManager:
                 return replace(demand, cutout=cutout)
         return demand
 
+    def _heed_deletions(self, handle: Handle) -> None:
+        """A request that began before a deletion may hold the deleted text: it stores no more."""
+        if self.deletions.overtook(handle):
+            handle.store = False
+
     def _notice_tampering(self) -> None:
         """Every entry that trusts or cuts a branch starts here, or it could hide the evidence."""
         if self.external is None and recovery.was_tampered_with(self.executor):
@@ -369,10 +387,14 @@ class KVCacheManager:
             self.pins.count_down(self.executor, released)
         elif released.finished:  # else low-level calls have gone on with it
             self._notice_tampering()
+            self._heed_deletions(released)
             if not released.store:
                 self._discard_private(released)
             elif self.is_current(released.tip):
-                self._remember(released)
+                try:
+                    self._remember(released)
+                except Exception:
+                    log_fault("remembering a chat")
                 if self.writer is not None:
                     self.writer.add(self.executor, released)
 

@@ -19,6 +19,7 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.plan import Plan
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.core.turns import Access
+from llamaprefix.errors import log_fault
 from llamaprefix.insight.causes import Evidence, Reader, diagnose
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Reason, Report
@@ -75,7 +76,11 @@ class Reporter:
     def note_arrival(self, handle: Handle, plan: Plan, prompt: Prompt) -> Findings:
         """Call it before the plan is applied, which may evict what the prompt parted from."""
         tokens, policy = plan.demand.tokens, self._manager.executor.ram.policy
-        handle.access = policy.access(handle.namespace, tokens, handle.store, prompt.retains)
+        try:
+            handle.access = policy.access(handle.namespace, tokens, handle.store, prompt.retains)
+        except Exception:
+            log_fault("learning what to evict")
+            handle.access = Access(policy.now)
         handle.prompt_length, handle.new_from = len(tokens), plan.match.length
         self._arrivals.append(time.monotonic())
         return self._findings(handle, plan, prompt, handle.access)

@@ -17,7 +17,7 @@ from llamaprefix.errors import ArgumentError
 MOST_IMAGES, MOST_BYTES, MOST_PIXELS = 32, 32 * 2**20, 64 * 10**6  # of one chat
 _MOST_ASPECT = 200
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_PLACE = re.compile(r"<image [0-9a-f]{32}>")
+PLACE = re.compile(r"<image [0-9a-f]{32}>")
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,128};base64,", re.IGNORECASE)
 
 
@@ -29,8 +29,8 @@ def place_of(url: str) -> str:
 def with_markers(prompt: str, chat: Messages, marker: str) -> tuple[str, list[str]]:
     """The prompt with `marker` at each place of the chat's images, and those images' URLs."""
     known = {place: url for message in chat for place, url in message.get("images", {}).items()}
-    urls = [known[place] for place in _PLACE.findall(prompt) if place in known]
-    return _PLACE.sub(lambda found: marker if found[0] in known else found[0], prompt), urls
+    urls = [known[place] for place in PLACE.findall(prompt) if place in known]
+    return PLACE.sub(lambda found: marker if found[0] in known else found[0], prompt), urls
 
 
 def without_images(chat: Messages) -> Messages:

@@ -13,12 +13,20 @@ from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.recognition import ChatText
 from llamaprefix.chat.trimming import Messages, messages_to_drop
 from llamaprefix.core.images import FIRST_ID, is_cell
+from llamaprefix.core.targets import Target, starting_with
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.projector import Image, images_of
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import TEMPLATE_FAULTS, ConfigError, ContextOverflow, PromptError
+from llamaprefix.errors import (
+    TEMPLATE_FAULTS,
+    ConfigError,
+    ContextOverflow,
+    EmptyPromptError,
+    PromptError,
+)
 
 T = TypeVar("T")
 PromptLike = str | Sequence[int] | Tokens | Messages
@@ -97,6 +105,22 @@ class Renderer:
         if (messages := _as_messages(prompt)) is None:
             return self._tokens(prompt)
         return self._shared_start(messages, {"tools": tools}, _CONTINUATIONS, [])
+
+    def target(self, prompt: PromptLike, tools: Tools, octets: Callable[[Tokens], bytes]) -> Target:
+        """What `forget` deletes: all that starts with the prompt, and a chat in any rendering."""
+        if not len(prefix := self.prefix(prompt, tools)):
+            raise EmptyPromptError("the prompt is empty")
+        by_tokens = starting_with(prefix)
+        if (messages := _as_messages(prompt)) is None:
+            return by_tokens
+
+        def text_of(chat: Messages) -> bytes:
+            with contextlib.suppress(*TEMPLATE_FAULTS):
+                return octets(self.render(chat, {}))
+            return b""
+
+        words = ChatText(messages, text_of(messages) + octets(prefix), text_of)
+        return lambda path: max(by_tokens(path), words.overlap(octets(path)))
 
     def continuation(self, prompt: PromptLike, tokens: Tokens, ending: object) -> Tokens:
         """The tokens of `ending` after `prompt`, which has `tokens`.

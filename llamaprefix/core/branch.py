@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 
 from llamaprefix.core.span import Span
 from llamaprefix.core.stored import Stored
 from llamaprefix.core.turns import Access
+
+next_moment = itertools.count(1).__next__  # puts requests and deletions in order
 
 
 @dataclass(eq=False)
@@ -17,7 +20,8 @@ class Handle:
     """
 
     namespace: str = ""
-    store: bool = True
+    store: bool = True  # a deletion in its namespace turns it off
+    began: int = field(default_factory=next_moment)
     access: Access = field(default_factory=Access)
     graft: int | None = None  # the length of the shared pin that it starts from, once that is known
     keys: tuple[int, ...] = ()  # the salted branches that it may enter

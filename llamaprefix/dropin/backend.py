@@ -15,7 +15,7 @@ from llamaprefix.cache.expiry import Expiry
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.config import CacheConfig
 from llamaprefix.core import images
-from llamaprefix.core.branch import Handle
+from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.diagnosis import Diagnosis
@@ -65,11 +65,10 @@ class Backend:
         self.tokenizer = tokenizer
         self.exclusive = ExclusiveAccess(loop)
         self.scorer = Scorer(loop)
-        self.lookahead = Lookahead(loop) if config.lookahead else None
+        self.lookahead = Lookahead(loop, config.ttl) if config.lookahead else None
         self.memory = loop.manager.memory
         self.n_ctx = loop.manager.n_ctx
         self.n_vocab = loop.manager.engine.n_vocab
-        self.epoch = 0  # counts calls of clear(), after which no earlier logits can be trusted
         self.witnesses: list[Witness] = []
         self._logits_all = logits_all
         self._decoded_uncached = 0
@@ -116,17 +115,18 @@ class Backend:
             finally:
                 writer.stop()
 
-    def forget_text(self) -> None:
-        """Let go of the text that is kept outside the cache, whichever namespace's it is."""
-        self.tokenizer.forget()
-        self.scorer.forget()
+    def forget_text(self, is_deleted: Callable[[str], bool] = lambda _: True) -> None:
+        """Let go of the text that those namespaces have outside the cache."""
+        self.tokenizer.forget(is_deleted)
+        self.scorer.forget(is_deleted)
         if self.lookahead is not None:
-            self.lookahead.forget()
+            self.lookahead.forget(is_deleted)
 
     def new_call(self, options: Options, latest: Call, *, inherit: bool) -> Call:
         """An empty call. With `inherit` it takes over what `latest` has finished with."""
         call = Call(options, np.zeros(self.n_ctx, np.int32), scores=latest.scores)
-        call.handle = Handle(options.namespace, options.store)
+        call.began = options.began or call.began
+        call.handle = self.handle_beside(call)
         if not inherit:
             rows = self.n_ctx if self._logits_all else latest.scores.shape[0]
             call.scores = Scores((rows, self.n_vocab))
@@ -142,6 +142,7 @@ class Backend:
         """A call with the same tokens, for low-level calls made beside an open stream."""
         call = self.new_call(running.options, running, inherit=False)
         _copy_tokens(running, call)
+        call.began = call.handle.began = running.began
         call.handle.keys = running.handle.keys
         if running.external is not None:
             call.external = self.exclusive.copy(running.external)
@@ -151,7 +152,7 @@ class Backend:
 
     def reset(self, call: Call) -> None:
         self.loop.release(call.handle)
-        call.handle = Handle(call.options.namespace, call.options.store)
+        call.handle = self.handle_beside(call)
         call.n_tokens = call.evaluated = 0
         call.requires_eval = True
         call.logits = call.external = None
@@ -174,6 +175,9 @@ class Backend:
         if not 0 <= start <= stop <= self.n_ctx:
             raise ContextOverflow(stop, self.n_ctx)
         if len(new):
+            if not (start or call.running) and self.manager.deletions.overtook(call.handle):
+                call.began = next_moment()  # it keeps no token from before the deletion
+                self.reset(call)
             self.notice_foreign_tokens(call)
             call.evaluated, call.logits = start, None
             call.input_ids[start:stop] = new
@@ -267,7 +271,7 @@ class Backend:
 
     def handle_beside(self, call: Call) -> Handle:
         """A handle that finds only exact state, even if the call's was shifted."""
-        return Handle(call.options.namespace, call.options.store)
+        return Handle(call.options.namespace, call.options.store, call.began)
 
     def notice_foreign_tokens(self, call: Call) -> None:
         if call.external is None and call.n_tokens > call.evaluated:
@@ -277,7 +281,7 @@ class Backend:
     def _is_worth_staying(self, call: Call, prompt: Tokens, shared: int) -> bool:
         """Loaded state saves a prefill, but nothing on top of it is cached. So stay on it only
         until as much has been decoded there as moving to the cache would cost."""
-        if call.epoch != self.epoch or not call.options.reuse:
+        if call.epoch != self.manager.epoch(call.options.namespace) or not call.options.reuse:
             return False
         found = upkeep.preview(
             self.manager, call.options.namespace, prompt, len(prompt) - 1, Prompt()
@@ -308,7 +312,7 @@ class Backend:
                 retains=options.retains,
             )
             if call.external is None:
-                upkeep.mend_pins(self.loop)
+                upkeep.prepare(self.loop)
         return request
 
     def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
@@ -364,8 +368,8 @@ class Backend:
 
     def _ask_for_rows(self, call: Call, request: Request) -> None:
         scores, start, stop = call.scores, request.n_computed, len(request.tokens)
-        if scores.epoch != self.epoch and start == 0:
-            scores.known[:], scores.epoch = False, self.epoch
+        if start == 0 and scores.epoch != (epoch := self.manager.epoch(call.options.namespace)):
+            scores.known[:], scores.epoch = False, epoch
         if scores.handed_out:
             scores.known[start:] = False
         scores.align(request.tokens, start)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaprefix.cache.manager import ExternalState
-from llamaprefix.core.branch import Handle
+from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.dropin.options import Options
 from llamaprefix.engine.context import Logits
@@ -76,6 +76,7 @@ class Call:
     seed: int | None = None
     requires_eval: bool = True
 
+    began: int = field(default_factory=next_moment)  # its tokens are older than a later deletion
     handle: Handle = field(default_factory=Handle)
     images: Images = field(default_factory=dict)  # that `input_ids` has
     evaluated: int = 0  # how far `input_ids` is known to be what was evaluated

@@ -17,6 +17,7 @@ from llamaprefix.chat.renderer import Arguments, NeedsContext, Rendered
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.core import images
+from llamaprefix.core.branch import next_moment
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
@@ -146,7 +147,7 @@ class Llama(Views):
         frames = self._prefix_frames
         if frames.within(Phase.HANDLER, Phase.RENDER):  # one handler is calling another
             return super().create_chat_completion(*args, **kwargs)
-        bound = _CHAT.bind(self, *args, **kwargs)
+        bound, began = _CHAT.bind(self, *args, **kwargs), next_moment()
         renderer = self._renderer()
         shaping = {name: bound.arguments.get(name) for name in _SHAPES_PROMPT}
         given, max_tokens = tuple(bound.arguments["messages"]), bound.arguments.get("max_tokens")
@@ -160,6 +161,7 @@ class Llama(Views):
             positions = renderer.positions(messages, shaping, kept)
 
         call = frames.begin()
+        call.began = call.handle.began = min(call.began, began)
         call.unstable, call.breakpoints = unstable, positions
         call.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
         try:
@@ -319,8 +321,10 @@ class Llama(Views):
         is_long = type(text) is bytes and len(text) >= LONG_BYTES
         if not (special and is_long and type(tokenizer) is CheckedTokenizer):
             return super().tokenize(text, add_bos, special)
-        options = self._prefix_frames.latest.options
-        return tokenizer.tokenize_long(text, add_bos, options.namespace if options.store else None)
+        frames = self._prefix_frames
+        handle = frames.current().handle
+        may_remember = handle.store and not frames.backend.manager.deletions.overtook(handle)
+        return tokenizer.tokenize_long(text, add_bos, handle.namespace if may_remember else None)
 
     @_replaces(StockLlama.tokenizer)
     def tokenizer(self) -> CheckedTokenizer:

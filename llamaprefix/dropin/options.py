@@ -24,6 +24,7 @@ class Options:
     on_prefill: Callable[[int, int], object] | None = None  # as on_progress, but nothing waits
     breakpoints: tuple[Breakpoint, ...] = ()  # hints of where a chat's checkpoints should lie
     retains: bool = False  # a hint that the prompt will come back after a long time
+    began: int | None = None  # the moment when its one request came, if that was before its call
     is_root: bool = True  # these are the instance's own, which sees every namespace
 
     def __post_init__(self) -> None:

@@ -6,9 +6,9 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from llamaprefix.cache import forgetting
 from llamaprefix.cache.audit import audit_engine, audit_records, require
 from llamaprefix.cache.drawing import draw
-from llamaprefix.cache.forgetting import forget, forget_all, forget_tenant
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Prompt
@@ -16,7 +16,7 @@ from llamaprefix.chat.renderer import PromptLike, Renderer, Tools
 from llamaprefix.config import require_flag
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.sharing import SHARED
-from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.options import Options
 from llamaprefix.errors import ConfigError, ContextOverflow, EmptyPromptError, PromptError
@@ -25,6 +25,7 @@ from llamaprefix.insight.places import Chat
 from llamaprefix.report import Cell, Report, Score, Stats
 from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.request import Request
+from llamaprefix.store.deletion import owner_of
 
 
 class Pin:
@@ -119,17 +120,20 @@ class PrefixCache:
         )
 
     def forget(self, prompt: PromptLike, *, tools: Tools = None) -> int:
-        """Remove all that starts with the prompt, pinned or not. Returns the tokens removed."""
-        prefix = _not_empty(self._renderer().prefix(prompt, tools))
-        self._backend.forget_text()
-        removed = forget(self._manager, self._namespace, prefix)
-        return removed + (forget(self._manager, SHARED, prefix) if self._options.is_root else 0)
+        """Remove all that starts with the prompt, pinned or not. Returns the tokens removed.
+
+        Messages are found by their own text, under whatever date or options they were rendered.
+        """
+        target = self._renderer().target(prompt, tools, self._backend.tokenizer.octets)
+        self._backend.forget_text(self._namespace.__eq__)
+        namespaces = [self._namespace, SHARED] if self._options.is_root else [self._namespace]
+        return sum(forgetting.forget(self._manager, each, target) for each in namespaces)
 
     def clear(self) -> None:
         """Remove this namespace's all. On the instance itself, remove every namespace."""
         if self._options.is_root:
-            self._forget_outside()
-            forget_all(self._manager)
+            self._backend.forget_text()
+            forgetting.clear_all(self._manager)
         else:
             self._clear_namespace()
 
@@ -201,16 +205,12 @@ class PrefixCache:
         )
 
     def _clear_namespace(self) -> int:
-        self._forget_outside()
-        return forget(self._manager, self._namespace, NO_TOKENS)
+        self._backend.forget_text(self._namespace.__eq__)
+        return forgetting.clear_namespace(self._manager, self._namespace)
 
     def _clear_tenant(self, tenant: str) -> tuple[int, int]:
-        self._forget_outside()
-        return forget_tenant(self._manager, tenant)
-
-    def _forget_outside(self) -> None:
-        self._backend.epoch += 1
-        self._backend.forget_text()
+        self._backend.forget_text(lambda namespace: owner_of(namespace) == tenant)
+        return forgetting.clear_tenant(self._manager, tenant)
 
     def _picture(
         self, name_of: Callable[[str], str | None], *, text: bool, sees_all: bool
@@ -225,11 +225,11 @@ class PrefixCache:
         return request.report(_chat(prompt, tools))
 
     def _warm_up(self, prompt: PromptLike, tools: Tools, namespace: str) -> Request:
-        renderer = self._renderer()
+        renderer, handle = self._renderer(), Handle(namespace)
         tokens = _not_empty(renderer.prefix(prompt, tools))
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
-        request = upkeep.warm_up(Handle(namespace), tokens, renderer.images)
+        request = upkeep.warm_up(handle, tokens, renderer.images)
         request.prompt = Prompt(is_warm_up=True, may_shift=False)
         request.cancel = self._options.cancel
         return request

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from llamaprefix.cache.reporting import Prompt
-from llamaprefix.core.branch import Handle
+from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.dropin.options import Options
 from llamaprefix.engine.projector import Images
@@ -25,6 +25,7 @@ _MOST_PROMPTS, _MOST_VALUES = 16, 2**17  # remembered; a value takes about 130 b
 
 class _Scored(NamedTuple):
     namespace: str
+    epoch: int
     tokens: Tokens
     n_top: int
     logprobs: list[Logprob]  # from the second token on
@@ -50,8 +51,9 @@ class Scorer:
         chat: Chat,
     ) -> list[Score]:
         """Each is decoded on the prompt's own cells, and removed again."""
-        handle, length = Handle(options.namespace, options.store), len(prompt)
+        handle, length = _handle(options), len(prompt)
         manager, scores = self._loop.manager, []
+        upkeep.prepare(self._loop)
         try:
             opening = self._evaluate(options, handle, prompt, length - 1, chat, images=images)
             assert opening.logits is not None
@@ -78,28 +80,31 @@ class Scorer:
 
     def whole(self, options: Options, tokens: Tokens, n_top: int) -> tuple[list[Logprob], Report]:
         """Of every token but the first."""
-        remembered = self._scored  # a `forget` meanwhile replaces it, so nothing is added after one
-        known = self._known(options.namespace, tokens, n_top) if options.reuse else []
-        handle = Handle(options.namespace, options.store)
+        manager, remembered, handle = self._loop.manager, self._scored, _handle(options)
+        upkeep.prepare(self._loop)
+        epoch = manager.epoch(options.namespace)
+        known = self._known(options.namespace, epoch, tokens, n_top) if options.reuse else []
         logprobs = Logprobs(tokens, 1 + len(known), n_top)
         try:
             request = self._evaluate(options, handle, tokens, len(known), Chat(), logprobs)
         finally:
             self._loop.release(handle)
         result = known + logprobs.result()
-        if options.store:
-            remembered.append(_Scored(options.namespace, tokens, n_top, result))
+        if options.store and not manager.deletions.overtook(handle):
+            remembered.append(_Scored(options.namespace, epoch, tokens, n_top, result))
             while (
                 sum(len(each.tokens) * (1 + each.n_top) for each in list(remembered)) > _MOST_VALUES
             ):
                 remembered.popleft()
         return result, request.report(Chat())
 
-    def forget(self) -> None:
-        self._scored = deque(maxlen=_MOST_PROMPTS)
+    def forget(self, is_deleted: Callable[[str], bool]) -> None:
+        kept = (each for each in list(self._scored) if not is_deleted(each.namespace))
+        self._scored = deque(kept, _MOST_PROMPTS)
 
-    def _known(self, namespace: str, tokens: Tokens, n_top: int) -> list[Logprob]:
-        ours = (s for s in list(self._scored) if (s.namespace, s.n_top) == (namespace, n_top))
+    def _known(self, namespace: str, epoch: int, tokens: Tokens, n_top: int) -> list[Logprob]:
+        key = namespace, epoch, n_top
+        ours = (s for s in list(self._scored) if (s.namespace, s.epoch, s.n_top) == key)
         prefixes = (
             each.logprobs[: max(0, common_prefix(each.tokens, tokens) - 1)] for each in ours
         )
@@ -124,11 +129,14 @@ class Scorer:
             on_rows=logprobs.take_rows if logprobs else None,
             cancel=options.cancel,
         )
-        upkeep.mend_pins(self._loop)
         self._loop.evaluate(request, options.on_progress)
         if options.on_report is not None:
             options.on_report(request.report(chat))
         return request
+
+
+def _handle(options: Options) -> Handle:
+    return Handle(options.namespace, options.store, options.began or next_moment())
 
 
 def _score(logprobs: list[Logprob]) -> Score:

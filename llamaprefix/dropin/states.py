@@ -64,7 +64,7 @@ def load(llm: CallAttributes, state: LlamaState) -> None:
     frames.run(loaded, Phase.CALL, alone_in_the_engine)
     own_ids[: state.n_tokens] = loaded.tokens
     loaded.input_ids, loaded.evaluated, loaded.origin = own_ids, state.n_tokens, Origin.LOADED
-    loaded.epoch = backend.epoch
+    loaded.epoch = backend.manager.epoch(loaded.options.namespace)
     loaded.scores.align(loaded.tokens[: len(loaded.scores.known)], 0)
     loaded.scores.known[: state.n_tokens] = True
     _take_place(llm, loaded)

@@ -53,9 +53,11 @@ class CheckedTokenizer(LlamaTokenizer):
         """Read through the vocabulary now, so that the first long prompt doesn't."""
         self._cuts  # noqa: B018
 
-    def forget(self) -> None:
+    def forget(self, is_deleted: Callable[[str], bool] = lambda _: True) -> None:
+        """Drop the remembered segments of those namespaces."""
         with self._lock:
-            self._memo.clear()
+            for key in [key for key in self._memo if is_deleted(key[0])]:
+                del self._memo[key]
 
     def detokenize(
         self, tokens: list[int], prev_tokens: list[int] | None = None, special: bool = False

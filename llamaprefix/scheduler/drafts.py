@@ -75,7 +75,7 @@ class Drafter:
     def _start_learning(self) -> None:
         self.costs = BatchCosts()
         self._guesser = Guesser()
-        self._credit = _MOST_CREDIT  # seconds that guessing may still take
+        self._credit: float = _MOST_CREDIT  # seconds that guessing may still take
 
     def _recover(self) -> None:
         log_fault("drafting")

@@ -233,7 +233,7 @@ class EngineLoop:
 
     def _must_give_way(self, lookahead: Request) -> bool:
         is_quiet = len(self.scheduler) == 1 and self._clock() - self._last_step >= QUIET_SECONDS
-        return not is_quiet or lookahead.forgettings != self.manager.reporter.forgettings
+        return not is_quiet or self.manager.deletions.overtook(lookahead.handle)
 
     def _fail_those_hit_by(self, error: BaseException) -> None:
         placing, decoding = self.scheduler.placing, self._runner.decoding

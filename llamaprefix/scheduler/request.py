@@ -75,7 +75,6 @@ class Request:
     reply: Reply | None = None
     forced: Callable[[Tokens], list[int]] | None = None  # what a schema says must come next
     drafts_in_caller: bool = False  # it pauses after every step, for its caller to set `guess`
-    forgettings: int = 0  # of a lookahead: it ends once the cache has been told to forget again
     streams: bool = False  # each chunk of the reply is sent as it comes
     reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
     streams_progress: bool = False  # it sends an output there, and goes on

@@ -69,11 +69,15 @@ def warm(
     try:
         loop.evaluate(request, on_progress)
         assert handle.tip is not None
-        handle.tip.warmed = True
-        if pinned is not None:
-            with_branch(loop, warm_up(handle, request.tokens, request.images), pinned.keep)
+        handle.tip.warmed |= handle.store
+        with loop.manager.lock.mutex:
+            is_overtaken = loop.manager.deletions.overtook(handle)
+            if pinned is not None and not is_overtaken:
+                with_branch(loop, warm_up(handle, request.tokens, request.images), pinned.keep)
     finally:
         loop.release(handle)
+    if is_overtaken and pinned is not None and pinned.count:  # the deletion was of something else
+        warm(loop, warm_up(Handle(handle.namespace), request.tokens, request.images), pinned)
 
 
 def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Branch], T]) -> T:
@@ -86,7 +90,12 @@ def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Br
         return loop.manager.change(lambda executor: work(executor, branch))
 
 
-def mend_pins(loop: EngineLoop) -> None:
+def prepare(loop: EngineLoop) -> None:
+    """Before a prompt: make sure that what the cache holds is sound, and has every pin."""
+    _mend_pins(loop)
+
+
+def _mend_pins(loop: EngineLoop) -> None:
     """Decode again the pinned prefixes that a fault, or external state, has pushed out."""
     manager = loop.manager
     if not manager.pins.lost(manager.executor):  # without the lock, which is enough to say no

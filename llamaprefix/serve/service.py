@@ -10,6 +10,7 @@ from typing import Literal, Protocol
 
 from llamaprefix.chat.events import Json
 from llamaprefix.config import parse_size
+from llamaprefix.core.branch import next_moment
 from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.insight.picture import Picture
@@ -75,6 +76,7 @@ class LocalService:
     def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         request = dataclasses.replace(request, sampling=self._defaults.sampling | request.sampling)
         handler = self._defaults.handler(request.options)
+        began = next_moment()
         scoring = [Lock() for _ in range(request.n_choices // request.n)]
 
         def note(report: Report) -> None:
@@ -90,6 +92,7 @@ class LocalService:
                 on_report=note,
                 breakpoints=request.breakpoints,
                 retains=request.retains,
+                began=began,
             )
 
         return start(0) if request.n_choices == 1 else merged(start, request.n_choices)

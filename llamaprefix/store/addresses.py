@@ -47,9 +47,13 @@ def page_start(position: int) -> int:
     return position - position % BLOCK_TOKENS
 
 
+def tokens_of(path: bytes) -> Tokens:
+    return np.frombuffer(path, _TOKEN).astype(np.int32)
+
+
 def tokens_after(position: int, path: bytes) -> tuple[int, ...]:
     """Of a path in the page of `position - 1`."""
-    return tuple(np.frombuffer(path, _TOKEN)[position - page_start(position - 1) :].tolist())
+    return tuple(tokens_of(path)[position - page_start(position - 1) :].tolist())
 
 
 class Pages:

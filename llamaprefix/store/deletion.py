@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
+from llamaprefix.store import cutting
 from llamaprefix.store.addresses import name_of, scope_of
 from llamaprefix.store.directory import WRITE_SECONDS, Directory
-from llamaprefix.store.index import Index
+from llamaprefix.store.index import Index, Row
 
 
 def owner_of(namespace: str) -> str:
@@ -46,12 +47,27 @@ def clear_tenant(directory: Directory, tenant: str) -> tuple[int, int]:
     return removed, len(unknown)
 
 
-def expire(directory: Directory, ttl: float, patience: float = WRITE_SECONDS) -> None:
-    """Delete what no model has used for `ttl` seconds."""
-    oldest = max(0, time.time_ns() - int(ttl * 1e9))
+def expire(
+    directory: Directory, ttl: float, patience: float = WRITE_SECONDS, set_back: float = 0
+) -> None:
+    """Delete what no model has used for `ttl` seconds.
+
+    `set_back` is by how many seconds the clock is known to have been set back since the last call.
+    """
     with directory.reading() as index:
-        if not index.rows("used < ? LIMIT 1", oldest):
+        now = time.time_ns()
+        oldest = max(0, now - int(ttl * 1e9))
+        is_due = index.rows("used < ? OR used > ? LIMIT 1", oldest, now)
+        if not (is_due or set_back or index.tails_used_before(oldest)):
             return
     with directory.writing(patience) as index:
+        index.redate(time.time_ns(), int(set_back * 1e9))
         directory.delete(index, index.rows("used < ?", oldest))
+        cuts = {row: _last_fork(index, row) for row in index.tails_used_before(oldest)}
+        cutting.delete_whole(directory, index, cuts)
+    cutting.shorten_the_rest(directory, cuts, patience)
     directory.scrub(patience)
+
+
+def _last_fork(index: Index, row: Row) -> int:
+    return max((child.start for child in index.rows("parent = ?", row.id)), default=row.start)

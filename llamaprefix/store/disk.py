@@ -6,21 +6,24 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.stored import NOTHING_STORED, DamagedPiece, Piece, Stored
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.targets import Target
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.errors import StateError, StoreError
-from llamaprefix.store import deletion
+from llamaprefix.store import cutting, deletion
 from llamaprefix.store.addresses import Pages, name_of, scope_of, tokens_after
-from llamaprefix.store.directory import Directory, StoreBusy
+from llamaprefix.store.directory import WRITE_SECONDS, Directory, StoreBusy
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
 from llamaprefix.store.models import Facts, Model
-from llamaprefix.store.prefix_cut import PrefixCut, Shorten
 
 log = logging.getLogger("llamaprefix")
 
@@ -39,6 +42,7 @@ class Parcel:
     tip: Span | None = None  # where the tokens end in the tree, unless more are to follow
     after: int = 0  # its request resumed from here or later
     graft: int = 0  # the tokens before this are a shared pin's, and are stored with that
+    is_withdrawn: bool = False  # it was deleted before it could be written
 
     @property
     def nbytes(self) -> int:
@@ -98,11 +102,11 @@ class DiskTier:
         with self.directory.writing(_PATIENCE) as index:
             if next(self._writes) % _TIDY_EVERY == 0:
                 index.drop_unused_notes()
-            latest = index.rows("1 ORDER BY used DESC LIMIT 1")
-            now = max(time.time_ns(), *(row.used + 1 for row in latest), 0)
-            chain = index.chain(pages, parcel.after - graft)
-            for used in (*chain.blocks[-1:], *index.checkpoints(pages, chain)[-1:]):
-                index.touch(used, now)
+            index.redate(now := time.time_ns())
+            now += bool(index.scalar("SELECT 1 FROM objects WHERE used = ?", now))  # a coarse clock
+            _touch(index, pages, parcel.after - graft, now)
+            if graft:
+                _touch(index, self._pages(SHARED, parcel.tokens[:graft], 0), graft, now)
         for (first, stop), blob in parcel.blobs.items():
             start, end, nbytes = first - graft, stop - graft, HEADER_BYTES + blob.nbytes
             row = Row(0, 0, pages.page(end), pages.path(end), start, end, 0, nbytes, now)
@@ -148,27 +152,36 @@ class DiskTier:
                 self.directory.delete(index, index.rows("model = ?", key))
         self.directory.scrub()
 
-    def forget(self, namespace: str, prefix: Tokens, keep: int, shorten: Shorten) -> int:
-        """Delete all that starts with `prefix`, and the prefix back to `keep` or to a fork.
+    def forget(
+        self,
+        namespace: str,
+        target: Target,
+        held: Callable[[Tokens, int], int],
+        shared_pins: Sequence[Tokens],
+    ) -> int:
+        """Delete the target's paths, back to a fork. Returns the tokens removed under this key.
 
-        Where the prefix can't be looked for, the whole of the namespace goes: under another model,
-        whose tokens may be others, and on a shared pin that is longer. Returns the tokens removed
-        under this key.
+        `held` says how much of a path, with its graft, memory still has. Where paths can't be
+        read, all of the namespace goes: under another model, whose tokens may be others, and on a
+        shared pin that is no longer known.
         """
+        ours: cutting.Cuts = {}
+        others: cutting.Cuts = {}
         with self.directory.writing() as index:
-            scopes, kin = deletion.scopes_of(index, namespace), self.model.kin(index)
-            grafts = {graft for graft in scopes.values() if graft < len(prefix)}
-            others = []
-            for scope, graft in scopes.items():
+            kin = self.model.kin(index)
+            for scope, graft in deletion.scopes_of(index, namespace).items():
                 key = index.scalar("SELECT model FROM objects WHERE scope = ?", scope)
-                others += [scope] if key not in kin or graft not in grafts else []
-            deletion.delete_scopes(self.directory, index, others)
-        removed = 0
-        for key, graft in itertools.product(kin, grafts):
-            pages = Pages(scope_of(key, namespace, prefix[:graft]), prefix[graft:])
-            is_ours = key == self.model.key
-            cut = PrefixCut(self.directory, key, pages, graft, shorten if is_ours else None)
-            removed += cut.back_to(keep - graft) * is_ours
+                pins = _shared_starts(index, key, graft, shared_pins) if key in kin else []
+                pin = next((p for p in pins if scope_of(key, namespace, p) == scope), None)
+                if pin is None:
+                    deletion.delete_scopes(self.directory, index, [scope])
+                else:
+                    cuts = _cuts_below(pin, cutting.ScopeTree(index, scope), target, held)
+                    (ours if key == self.model.key else others).update(cuts)
+            removed = cutting.delete_whole(self.directory, index, ours)
+            cutting.delete_whole(self.directory, index, others)
+        removed += cutting.shorten_the_rest(self.directory, ours, WRITE_SECONDS)
+        cutting.shorten_the_rest(self.directory, others, WRITE_SECONDS)
         self.directory.scrub()
         return removed
 
@@ -200,6 +213,29 @@ class DiskTier:
 
     def _pages(self, namespace: str, tokens: Tokens, graft: int) -> Pages:
         return Pages(scope_of(self.model.key, namespace, tokens[:graft]), tokens[graft:])
+
+
+def _touch(index: Index, pages: Pages, after: int, now: int) -> None:
+    chain = index.chain(pages, after)
+    for row in (*chain.blocks[-1:], *index.checkpoints(pages, chain)[-1:]):
+        index.touch(row, min(row.end, chain.length), now)
+
+
+def _shared_starts(index: Index, key: bytes, graft: int, pins: Sequence[Tokens]) -> list[Tokens]:
+    """What the tokens before a scope's graft may be: the start of a pin, in memory or stored."""
+    if not graft:
+        return [NO_TOKENS]
+    stored = cutting.ScopeTree(index, scope_of(key, SHARED)).paths()
+    return [pin[:graft] for pin in (*pins, *stored)]
+
+
+def _cuts_below(
+    pin: Tokens, tree: cutting.ScopeTree, target: Target, held: Callable[[Tokens, int], int]
+) -> cutting.Cuts:
+    return tree.cuts(
+        lambda path: target(np.concatenate([pin, path])),
+        lambda path: held(np.concatenate([pin, path]), len(pin)) - len(pin),
+    )
 
 
 def _pieces(rows: list[Row], graft: int) -> tuple[Piece, ...]:

@@ -27,6 +27,7 @@ SCHEMA = (
 _NOTES = {
     "scopes": "scope BLOB PRIMARY KEY, namespace BLOB, owner BLOB, graft INTEGER",
     "settings": "model BLOB PRIMARY KEY, weights BLOB, facts TEXT",
+    "tails": "address BLOB PRIMARY KEY, used INTEGER",
 }
 _COLUMNS = "id, parent, page, path, start, end, warmed, bytes, used"
 
@@ -104,7 +105,8 @@ class Index:
         return {value for (value,) in found if type(value) is bytes}
 
     def drop_unused_notes(self) -> None:
-        for table, key in (("models", "model"), ("settings", "model"), ("scopes", "scope")):
+        keys = {"models": "model", "settings": "model", "scopes": "scope", "tails": "address"}
+        for table, key in keys.items():
             if self._has(table):
                 self.db.execute(
                     f"DELETE FROM {table} WHERE {key} NOT IN (SELECT {key} FROM objects)"
@@ -136,14 +138,34 @@ class Index:
             last = self._parent(last) if stop >= max(1, after) else None
         return Chain(blocks[::-1], length)
 
-    def touch(self, row: Row, now: int) -> None:
-        """Note a use of the row, and of every block on the way to it."""
-        self.db.execute(
-            """WITH RECURSIVE way (id) AS (
-                VALUES (?) UNION SELECT parent FROM objects JOIN way USING (id))
-            UPDATE objects SET used = ? WHERE id IN way""",
-            (row.id, now),
-        )
+    def touch(self, row: Row, stop: int, now: int) -> None:
+        """Note a use of the row up to `stop`, and of every block on the way to it.
+
+        A block that the way leaves before its end keeps a date of its own for that tail, or one
+        chat's first question would live as long as the system prompt that it shares a block with.
+        """
+        way = self.db.execute(
+            """WITH RECURSIVE way (id, stop) AS (
+                VALUES (?, ?) UNION SELECT parent, start FROM objects JOIN way USING (id))
+            SELECT id, address, used, stop < end FROM objects JOIN way USING (id)""",
+            (row.id, stop),
+        ).fetchall()
+        self._forget_tails([name for _, name, _, is_part in way if not is_part])
+        for _, name, used, is_part in way:
+            if is_part:
+                self.note("tails", name, used)
+        self.db.executemany("UPDATE objects SET used = ? WHERE id = ?", [(now, r[0]) for r in way])
+
+    def tails_used_before(self, oldest: int) -> list[Row]:
+        if not self._has("tails"):
+            return []
+        return self.rows("address IN (SELECT address FROM tails WHERE used < ?)", oldest)
+
+    def redate(self, now: int, back: int = 0) -> None:
+        """Move every date `back`, and any that is still in the future to `now`."""
+        if back or self.scalar("SELECT 1 FROM objects WHERE used > ?", now):
+            for table in filter(self._has, ("objects", "tails")):
+                self.db.execute(f"UPDATE {table} SET used = max(0, min(used - ?, ?))", (back, now))
 
     def checkpoints(self, pages: Pages, chain: Chain) -> list[Row]:
         """Those on the chain's own path, in order."""
@@ -151,12 +173,11 @@ class Index:
         on_path = (row for row in rows if row.end <= chain.length and _is_of(row, pages, row.end))
         return sorted(on_path, key=lambda row: row.end)
 
-    def starting_with(self, pages: Pages) -> list[Row]:
-        """The blocks in the prompt's last page that go through all of the prompt."""
-        end = len(pages.tokens)
-        path = pages.path(end)
-        where = "page = ? AND path >= ? AND path < ? AND start < end"
-        return self.rows(where, pages.page(end), path, path + b"\xff")
+    def owners_of(self, row: Row) -> tuple[bytes, bytes]:
+        """Its model and its scope."""
+        query = "SELECT model, scope FROM objects WHERE id = ?"
+        model, scope = self.db.execute(query, (row.id,)).fetchone()
+        return model, scope
 
     def insert(self, row: Row, model: bytes, scope: bytes) -> int:
         """Returns the row's id, which is a new one if `row.id` is 0."""
@@ -164,6 +185,7 @@ class Index:
         query = f"INSERT INTO objects ({_COLUMNS}, address, model, scope) VALUES (?{', ?' * 11})"
         inserted = self.db.execute(query, values).lastrowid
         self.db.execute("UPDATE total SET bytes = bytes + ?", (row.nbytes,))
+        self._forget_tails([row.address])
         assert inserted is not None
         return inserted
 
@@ -183,6 +205,10 @@ class Index:
         while best is not None and best.start >= length:  # the match ends in an ancestor of it
             best = self._parent(best)
         return best, length
+
+    def _forget_tails(self, addresses: list[bytes]) -> None:
+        if self._has("tails"):
+            self.db.executemany("DELETE FROM tails WHERE address = ?", zip(addresses))
 
     def _has(self, table: str) -> bool:
         return bool(self.scalar("SELECT 1 FROM sqlite_master WHERE name = ?", table))

@@ -78,7 +78,7 @@ class RayService:
     async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
         self._pins.start()
         if action == "forget":
-            self._vocabulary.reader.forget()
+            self._vocabulary.reader.forget(tenant.namespace(request.salt).__eq__)
         if action not in ("lookup", "warm"):
             return await self._pins.change(action, tenant, request)
         route, stores = await asyncio.to_thread(self._route, tenant, request), action == "warm"
@@ -92,7 +92,7 @@ class RayService:
         raise _replica_died()
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
-        self._vocabulary.reader.forget()
+        self._vocabulary.reader.forget(lambda namespace: tenant.salt(namespace) is not None)
         return await self._pins.clear(tenant, salt)
 
     async def stats(self) -> dict[str, Stats]:
