@@ -20,6 +20,7 @@ from benchmarks.libraries import Apart
 from benchmarks.race import one_by_one, race
 from benchmarks.script import Request, Script
 from benchmarks.workloads import dropping, interleaved
+from llamaprefix.dropin.attributes import raw_context
 
 _SHIFTS, _LIMIT = 50, 500
 
@@ -88,6 +89,6 @@ def _predict(llm: llama_cpp.Llama, request: Request) -> NDArray[np.float32]:
     llm.reset()  # type: ignore[no-untyped-call]
     for tokens in (request.prompt, *([token] for token in request.reply[:-1])):
         llm.eval(tokens)
-        logits = llama_cpp.llama_get_logits_ith(llm.ctx, -1)
+        logits = llama_cpp.llama_get_logits_ith(raw_context(llm), -1)
         rows.append(np.ctypeslib.as_array(logits, (llm.n_vocab(),)).copy())
     return llm.logits_to_logprobs(np.stack(rows))

@@ -1,10 +1,6 @@
 """Our errors. Where stock `Llama` raises for the same fault, ours is also of stock's type."""
 
-import logging
-import threading
-
 import jinja2
-from cachetools import TTLCache, cached
 
 # What a chat template or handler raises for a chat that it can't take.
 TEMPLATE_FAULTS = (
@@ -18,10 +14,8 @@ TEMPLATE_FAULTS = (
 )
 
 
-@cached(TTLCache(maxsize=16, ttl=60), lock=threading.RLock())
-def log_fault(speed_up: str) -> None:
-    """Log the exception being handled, which cost only that speed-up. At most once a minute."""
-    logging.getLogger("llamaprefix").exception("%s failed; requests go on without it", speed_up)
+class Cancelled(BaseException):
+    """Ends a request that nobody waits for. No chat handler catches a BaseException."""
 
 
 class LlamaPrefixError(Exception):

@@ -15,7 +15,8 @@ class Order(IntEnum):
 
     DISK_WRITE = 0
     CACHE = 1
-    LEAF = 2
+    RENDER = 2
+    LEAF = 3
 
 
 class Resettable(Protocol):

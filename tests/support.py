@@ -8,6 +8,8 @@ import os
 import random
 import threading
 import time
+import traceback
+from unittest import mock
 
 import llama_cpp
 import numpy as np
@@ -15,6 +17,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as Stock
 
+from llamaprefix.dropin.context import CallSampler
 from llamaprefix.scheduler import drafts
 from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.testing import KINDS, tiny_model
@@ -105,10 +108,13 @@ def wrapped(name, wrapper):
 
 
 class Meter:
-    """Counts the tokens decoded and the states copied, at the engine calls."""
+    """Counts the tokens decoded and the states copied, at the engine calls.
+
+    `probes` are those of the tokens that checked the weights, after `llm.ctx` was taken.
+    """
 
     def __enter__(self):
-        self.decoded = self.copies = 0
+        self.decoded = self.copies = self.probes = 0
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(wrapped("llama_decode", self._decode))
         for name in ENGINE_CALLS:
@@ -121,6 +127,8 @@ class Meter:
 
     def _decode(self, real, ctx, batch):
         self.decoded += batch.n_tokens
+        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+        self.probes += batch.n_tokens * ("check_weights" in callers)
         return real(ctx, batch)
 
     def _copy(self, real, *args):
@@ -247,17 +255,35 @@ class Recorder:
         assert error <= tolerance, f"the logits differ from cold by {error}"
 
 
+@contextlib.contextmanager
+def recording(recorder):
+    """Show `recorder` the logits of the requests that this thread makes, with no hook in them."""
+    make, thread = CallSampler.__init__, threading.current_thread()
+
+    def watched(sampler, *arguments):
+        make(sampler, *arguments)
+        if threading.current_thread() is thread:
+            pick = sampler.pick
+            sampler.pick = lambda ids, row: (recorder(ids, row.copy()), pick(ids, row))[1]
+
+    with mock.patch.object(CallSampler, "__init__", watched):
+        yield
+
+
 class Answer:
-    """One request. `decoded` is how many of its prompt's tokens the engine decoded."""
+    """One request. `decoded` is how many of its prompt's tokens the engine decoded.
+
+    It has no Python hook unless `arguments` do, so it takes the path that users get by default.
+    """
 
     def __init__(self, llm, prompt, max_tokens=4, **arguments):
         reports = []
         self.recorder = Recorder()
-        arguments = {"temperature": 0, **self.recorder.arguments, **arguments}
+        arguments = {"temperature": 0, "logit_bias": {EOS: -np.inf}, **arguments}
         watched = llm.with_cache(on_report=reports.append)
         is_chat = isinstance(prompt[0], dict)
         create = watched.create_chat_completion if is_chat else watched.create_completion
-        with Meter() as meter:
+        with Meter() as meter, recording(self.recorder):
             self.reply = create(prompt, max_tokens=max_tokens, **arguments)
         (self.report,) = reports
         choice, usage = self.reply["choices"][0], self.reply["usage"]
@@ -265,7 +291,9 @@ class Answer:
         self.message = {"role": "assistant", "content": self.text}
         self.prompt_tokens = usage["prompt_tokens"]
         self.tokens = self.recorder.tokens[: self.prompt_tokens] + list(self.text.encode())
-        self.decoded = meter.decoded - (len(self.recorder.rows) - 1)
+        drafts = usage.get("completion_tokens_details", {})
+        generated = len(self.recorder.rows) - 1 + drafts.get("rejected_prediction_tokens", 0)
+        self.decoded = meter.decoded - generated - meter.probes
         self.copies = meter.copies
         self.cached = usage["prompt_tokens_details"]["cached_tokens"]
 

@@ -16,12 +16,13 @@ from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.sharing import graft_of
 from llamaprefix.core.span import BLOCK_TOKENS, Blob, Span
-from llamaprefix.core.stored import Stored
+from llamaprefix.core.stored import NOTHING_STORED, Stored
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.errors import ClosedError, LlamaPrefixError, StateError, StoreError
 from llamaprefix.store.addresses import page_start
 from llamaprefix.store.directory import StoreBusy
 from llamaprefix.store.disk import DiskTier, Parcel
+from llamaprefix.store.weights import WeightFiles
 
 log = logging.getLogger("llamaprefix")
 
@@ -40,8 +41,10 @@ class DiskWriter:
     The other methods use the disk, and run outside the manager's lock.
     """
 
-    def __init__(self, disk: DiskTier) -> None:
+    def __init__(self, disk: DiskTier, weights: WeightFiles) -> None:
         self.disk = disk
+        self.has_loaded_adapters = True  # and no others, as of the guard's last check
+        self._weights = weights
         self.thread: threading.Thread | None = None
         self.waiting: deque[tuple[Span, Stored]] = deque()  # ends of paths not yet copied
         self.is_locked_out = False  # by another process, as of the last write
@@ -55,6 +58,11 @@ class DiskWriter:
         self._accepted = True
         self._is_stopped = False
         forking.reset_after_fork(self)
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether the weights in effect are those that the disk's key names."""
+        return self.has_loaded_adapters and self._weights.are_as_hashed
 
     def start(self, collect: Callable[[], object]) -> None:
         """Run the thread, unless it is running. `collect` calls that method through the manager."""
@@ -86,6 +94,8 @@ class DiskWriter:
 
     def look_up(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
         """What the disk has of `tokens`. Queued state that gets past `after` may first arrive."""
+        if not self.is_usable:
+            return NOTHING_STORED
         if (
             not self.is_locked_out
             and self._copied((namespace, graft), tokens, self._n_done) > after
@@ -99,7 +109,7 @@ class DiskWriter:
         with self._writing:
             while self._parcels:
                 parcel = self._parcels[0]
-                if parcel.is_withdrawn:
+                if parcel.is_withdrawn or self._weights.have_changed():
                     self._parcels.popleft()
                     self._n_done += 1
                     continue
@@ -121,11 +131,14 @@ class DiskWriter:
         """The disk tier, with no write of those namespaces still on its way to undo a deletion."""
         with self._writing:
             self.write()
-            for parcel in list(self._parcels):  # another process has kept them out
-                if is_deleted(parcel.namespace):
-                    parcel.is_withdrawn = True
-            self._recent.clear()
+            self.withdraw(is_deleted)  # another process may have kept some from being written
             yield self.disk
+
+    def withdraw(self, is_void: Callable[[str], bool]) -> None:
+        """Never write what is queued for those namespaces."""
+        for parcel in list(self._parcels):
+            parcel.is_withdrawn |= is_void(parcel.namespace)
+        self._recent.clear()
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[DiskTier]:
@@ -157,6 +170,8 @@ class DiskWriter:
 
     def copy(self, executor: Executor, tip: Span, stored: Stored) -> bool:
         """Queue what the disk lacks of a resident path. Returns False if some had to wait."""
+        if not self.is_usable:
+            return True
         engine, branch = executor.engine, executor.state.branches[min(tip.seqs)]
         tokens, graft = tip.path_tokens(), graft_of(tip)
         if stored.scope != (scope := (tip.namespace, graft)):

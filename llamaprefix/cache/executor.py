@@ -164,6 +164,9 @@ class Executor:
         self.engine.fork(branch.seq, 0, -1)
         moved = self.state.fork(branch, 0, branch.length)
         self.unsure.remove(0)
+        moved.stepped, moved.lowest = branch.stepped, branch.lowest
+        if (owner := branch.owner) is not None:
+            moved.owner, owner.branch = owner, moved
         self.drop(branch)
         return moved
 

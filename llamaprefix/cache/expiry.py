@@ -56,7 +56,7 @@ class Expiry:
         pause = min(max(self._ttl / _SWEEPS, _LEAST_PAUSE), _MOST_PAUSE)
         while not self._stopped.wait(pause):
             try:
-                self._manager.change(self._sweep_memory)
+                self._manager.change(self._sweep_memory, in_background=True)
             except ClosedError:
                 return
             except LlamaPrefixError as error:
@@ -73,6 +73,8 @@ class Expiry:
             elif now - span.dated >= self._ttl:
                 expired.append(span)
         self._request, self._step = executor.ram.policy.now, state.steps
+        if manager.guard is not None and any(span.seqs for span in expired):
+            manager.disown_engine()  # other code may be using it at this moment
         for span in expired:  # parents first
             if not span.removed:
                 manager.reporter.note_forgetting(span.namespace)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from llamaprefix.cache.executor import Executor
-from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.cache.manager import DISOWNED, KVCacheManager
 from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Span
 from llamaprefix.core.targets import Overlap, Target
@@ -75,6 +75,8 @@ def clear_all(manager: KVCacheManager) -> None:
         manager.deletions.note_all()
         manager.reporter.note_forgetting(None)
         manager.pins.drop(executor, manager.pins.all())
+        if manager.external is DISOWNED:
+            manager.reclaim_engine()
         manager.start_afresh()
 
     manager.change(from_memory, trusts_engine=False)

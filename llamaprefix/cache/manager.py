@@ -16,11 +16,12 @@ from llamaprefix.cache.audit import audit_records
 from llamaprefix.cache.deletions import Deletions
 from llamaprefix.cache.disk_writer import DiskWriter
 from llamaprefix.cache.executor import Blobs, Decoding, Executor
+from llamaprefix.cache.guard import ContextGuard
 from llamaprefix.cache.lock import CacheLock
 from llamaprefix.cache.pins import PinnedPrefix, Pins
 from llamaprefix.cache.reporting import Findings, Prompt, Reporter
 from llamaprefix.core import images
-from llamaprefix.core.branch import Handle
+from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.ngrams import LONGEST_MATCH, History
 from llamaprefix.core.plan import Demand, Plan, Take
 from llamaprefix.core.planner import LEAST_SHARED, Planner, checkpoints_for
@@ -28,12 +29,15 @@ from llamaprefix.core.policy import Policy
 from llamaprefix.core.shifting import RecentChats
 from llamaprefix.core.span import SPAN_BYTES, Blob, Span
 from llamaprefix.core.state import CacheState, Pool
+from llamaprefix.core.stored import NOTHING_STORED
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Engine, Logits
-from llamaprefix.errors import ClosedError, ConsistencyError, EngineError, log_fault
+from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
+from llamaprefix.faults import log_fault
 from llamaprefix.insight.causes import Reader
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.ram import RamTier
+from llamaprefix.store.weights import WeightFiles
 
 log = logging.getLogger("llamaprefix")
 P = ParamSpec("P")
@@ -50,6 +54,9 @@ class ExternalState:
     """
 
     saved: Blob | None = None
+
+
+DISOWNED = weakref.ref(ExternalState())  # in `external`: the engine holds what other code made
 
 
 def _changes(
@@ -93,6 +100,7 @@ class KVCacheManager:
         n_ctx: int,
         ram_bytes: int,
         disk: DiskTier | None = None,
+        weights: WeightFiles | None = None,
         shift: bool = False,
         draft: bool = False,
     ) -> None:
@@ -107,10 +115,14 @@ class KVCacheManager:
         self.pins = Pins()
         self.deletions = Deletions()
         self.reporter = Reporter(self, reader)
-        self.writer = DiskWriter(disk) if disk else None
+        self.writer = DiskWriter(disk, weights) if disk and weights else None
         self.recent_chats = RecentChats() if shift else None
         self.external: weakref.ref[ExternalState] | None = None  # set while that has the engine
+        self.disowned_from: Handle | None = None  # whose tokens sequence 0 then had
+        self.guard: ContextGuard | None = None  # set once other code has been given the context
         self.is_closed = False
+        self._weights = weights
+        self._has_told_of_other_code = False
         self._released: deque[Handle | PinnedPrefix] = deque()
         self._was_cut_short = False
         self._engine_failed = False
@@ -120,30 +132,77 @@ class KVCacheManager:
     def state(self) -> CacheState:
         return self.executor.state
 
-    def call(self, operation: Callable[[], T]) -> T:
-        """Run `operation` on a sound cache, alone. Any thread may call this."""
+    def call(self, operation: Callable[[], T], *, in_background: bool = False) -> T:
+        """Run `operation` on a sound cache, alone. Any thread may call this.
 
-        def once_sound() -> T:
-            if self.is_closed:
-                raise ClosedError
+        Work `in_background` is for no request, so other code may be using the context meanwhile.
+        If there is a `guard`, such an operation must leave the engine alone, and so does this.
+        """
+
+        def caught_up() -> T:
             if self._was_cut_short or self.executor.decoding:
                 self._recover()
             while self._released:
                 self._retire(self._released.popleft())
             return operation()
 
+        def once_sound() -> T:
+            if self.is_closed:
+                raise ClosedError
+            if self.guard is None:
+                return caught_up()
+            if not in_background:
+                return self.guard.run(caught_up)
+            if self._was_cut_short or self.executor.decoding:
+                self.disown_engine()
+            return operation()
+
         return self.lock.run(once_sound)
 
     def read(self, look: Callable[[], T]) -> T:
         """As `call`, for what changes nothing, and so may be done by a signal handler too."""
-        return look() if self.lock.interrupts_an_operation() else self.call(look)
+        if self.lock.interrupts_an_operation():
+            return look()
+        return self.call(look, in_background=True)
 
-    def change(self, work: Callable[[Executor], T], *, trusts_engine: bool = True) -> T:
+    def change(
+        self,
+        work: Callable[[Executor], T],
+        *,
+        trusts_engine: bool = True,
+        in_background: bool = False,
+    ) -> T:
         """As `call`, for a change that is not a step of a request.
 
         Without `trusts_engine`, the work itself deals with what other code did to the context.
         """
-        return self.call(lambda: self._change(work, trusts_engine))
+
+        def operation() -> T:
+            return self._change(work, trusts_engine and not (in_background and self.guard))
+
+        return self.call(operation, in_background=in_background)
+
+    def share_context(self) -> None:
+        """Other code is being given the context. Any thread may call this, and more than once."""
+
+        def start_guarding() -> None:
+            self.guard = self.guard or ContextGuard(weakref.proxy(self))
+
+        self.call(start_guarding)
+
+    def verify_weights(self) -> None:
+        """Before a prompt: drop what other weights than today's made. Any thread may call this."""
+        if (weights := self._weights) is not None and weights.have_changed():
+            self.change(lambda _: self._note_new_files(weights), trusts_engine=False)
+            if self.writer is not None and not weights.rehash(self.writer.disk.directory):
+                log.warning("the model's file has changed, so the directory is not used")
+        if self.guard is not None:
+            self.change(self.guard.check_weights)
+
+    def verify_adapters(self) -> None:
+        """Before a step: an adapter may have been set in the middle of a request."""
+        if self.guard is not None and self.guard.suspects_weights:
+            self._change(self.guard.check_weights, True)
 
     def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
@@ -151,6 +210,8 @@ class KVCacheManager:
         self._heed_deletions(handle)
         if may_shift and self.recent_chats is not None and not images.has_any(demand.tokens):
             demand = self._with_lineage(self.recent_chats, handle, demand)
+        if self.writer is not None and not self.writer.is_usable:
+            demand = replace(demand, stored=NOTHING_STORED)
         ram = self.executor.ram
         return Planner(self.state, ram.policy, ram.budget).plan(handle, demand)
 
@@ -298,7 +359,33 @@ class KVCacheManager:
             if external is not None and external.saved is None and self.engine.end(0):
                 external.saved = self.engine.save_sequence(0)
             self.engine.clear()
-            self.external = None
+            self.external = self.disowned_from = None
+
+    def disown_engine(self) -> None:
+        """Forget what the engine holds, without touching it. The next request clears it."""
+        if self.external is not None:
+            return
+        self.external, executor = DISOWNED, self.executor
+        executor.unlock()
+        executor.decoding = []
+        executor.unsure.clear()
+        if self._was_cut_short:
+            self._audit_or_empty()
+        branches = self.state.branches
+        self.disowned_from = branches[0].owner if 0 in branches else None
+        if branches and not self._has_told_of_other_code:
+            self._has_told_of_other_code = True
+            log.warning("other code has used the context; what the engine held comes from RAM")
+        was_cut_short, self._was_cut_short = self._was_cut_short, True
+        for branch in list(branches.values()):
+            self.state.close(branch)
+        self.state.table.shift_pending = False
+        self._was_cut_short = was_cut_short
+
+    def note_new_weights(self) -> None:
+        """Nothing that memory holds is right any more. Only within a change."""
+        self._weights_changed_at = next_moment()
+        self.start_afresh()
 
     def start_afresh(self) -> None:
         """Empty the engine and RAM. Only within a change."""
@@ -331,6 +418,8 @@ class KVCacheManager:
         def free() -> None:
             self.is_closed = True
             self.state.tree.free()
+            if self._weights is not None:
+                self._weights.close()
 
         self.lock.run(free)
 
@@ -358,19 +447,28 @@ class KVCacheManager:
             handle.store = False
 
     def _notice_tampering(self) -> None:
-        """Every entry that trusts or cuts a branch starts here, or it could hide the evidence."""
+        """Call it before trusting or cutting a branch: a cut could hide a position that is off."""
         if self.external is None and recovery.was_tampered_with(self.executor):
-            log.warning("other code has used the context; what the engine held is dropped")
-            was_cut_short, self._was_cut_short = self._was_cut_short, True
-            recovery.abandon_engine(self.executor)
-            self._was_cut_short = was_cut_short
+            self.disown_engine()
+
+    def _note_new_files(self, weights: WeightFiles) -> None:
+        if weights.have_changed():  # else another thread has just been here
+            weights.note_change()
+            self.note_new_weights()
+            if self.writer is not None:
+                self.writer.withdraw(lambda namespace: True)
 
     def _collect_for_disk(self) -> None:
         """Entering is enough to copy what has just finished. What found the queue full waits."""
         writer = self.writer
         assert writer is not None
-        if self.call(lambda: len(writer.waiting)):
-            self.change(writer.collect)
+
+        def collect(executor: Executor) -> None:
+            if self.guard is None:  # else it waits for the next request, or a flush
+                writer.collect(executor)
+
+        if self.call(lambda: len(writer.waiting), in_background=True):
+            self.change(collect, in_background=True)
 
     def _keep_checkpoint(self, part: Decoding) -> None:
         branch, handle = part.branch, part.handle
@@ -417,13 +515,16 @@ class KVCacheManager:
         if top is not None and self.is_current(top):
             self.executor.discard(top)
 
-    def _recover(self) -> None:
-        self.executor.unlock()
+    def _audit_or_empty(self) -> None:
         try:
             audit_records(self.state, self.pins.tips())
         except ConsistencyError as error:  # an interrupt arrived in the middle of bookkeeping
             log.warning("emptying the cache: %s", error)
             self.start_afresh()
+
+    def _recover(self) -> None:
+        self.executor.unlock()
+        self._audit_or_empty()
         recovery.repair(self.executor, engine_failed=self._engine_failed)
         self.executor.ram.enforce_budget()
         self._was_cut_short = self._engine_failed = False

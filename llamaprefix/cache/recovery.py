@@ -52,14 +52,3 @@ def was_tampered_with(executor: Executor) -> bool:
         executor.note_window(branch)
     loses_no_cell = not executor.memory.needs_checkpoints
     return loses_no_cell and any(branch.lowest > 0 for branch in state.branches.values())
-
-
-def abandon_engine(executor: Executor, spare: int | None = None) -> None:
-    """Trust nothing in the engine, and empty every sequence but `spare`. RAM is kept."""
-    for branch in list(executor.state.branches.values()):
-        executor.state.close(branch)
-    if spare is None:
-        executor.engine.clear()
-    else:
-        for seq in set(range(executor.state.pool.branches)) - {spare}:
-            executor.engine.remove(seq)

@@ -19,7 +19,7 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.plan import Plan
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.core.turns import Access
-from llamaprefix.errors import log_fault
+from llamaprefix.faults import log_fault
 from llamaprefix.insight.causes import Evidence, Reader, diagnose
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Reason, Report

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as StockLlama
 
+from llamaprefix.chat import probes
+from llamaprefix.chat.escaping import Escaper, markers_of
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.formats import Format
 from llamaprefix.chat.grammar import ReplyGrammar
@@ -42,6 +44,8 @@ class Dialect:
         self._has_tools = bool(learnt.forms)
         self.syntax = learnt if self._has_tools else with_json_calls(learnt)
         self._model = llm._model
+        written = fill.source + self.template.probe(probes.answered(probes.calling()))
+        self.escaper = Escaper(markers_of(self._model.vocab, written))
         # A control token has no text in a reply, unless it is one of these.
         self.markers = {
             with_calls: self._special_tokens(self.syntax.tags(with_calls=with_calls))
@@ -57,7 +61,9 @@ class Dialect:
         return "this model's chat template has no tools"
 
     def prompt(self, messages: Messages, tools: Sequence[Json] | None, options: ChatOptions) -> str:
-        chat, tools = list(map(for_template, messages)), list(map(tool_for_template, tools or ()))
+        """With the flags that `escaper` needs to tokenize it."""
+        chat = [self.escaper.flagged(for_template(message)) for message in messages]
+        tools = list(map(tool_for_template, tools or ()))
         if not chat:
             raise ArgumentError("messages", "there must be at least one")
         for message in chat:

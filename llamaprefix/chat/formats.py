@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 import jinja2
+from jinja2 import nodes
 from jinja2.filters import do_dictsort
 from jinja2.sandbox import SandboxedEnvironment
 from llama_cpp.llama_chat_format import Jinja2ChatFormatter, get_chat_completion_handler
 
+from llamaprefix.chat import pacing
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.messages import Written
 from llamaprefix.errors import ConfigError
@@ -51,7 +53,7 @@ class JinjaFormat:
             lstrip_blocks=True,
             extensions=[Jinja2ChatFormatter.IgnoreGenerationTags, "jinja2.ext.loopcontrols"],
         )
-        environment.filters |= {"tojson": _tojson, "dictsort": _dictsort}
+        environment.filters |= {"tojson": _tojson, "dictsort": _dictsort, "paced": _paced}
         self._variables = dict.fromkeys(("functions", "function_call", "tool_choice")) | {
             "bos_token": bos,
             "eos_token": eos,
@@ -59,7 +61,7 @@ class JinjaFormat:
             "strftime_now": Jinja2ChatFormatter.strftime_now,
         }
         try:
-            self._template = environment.from_string(source)
+            self._template = environment.from_string(_with_pacing(environment.parse(source)))
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"line {error.lineno} of the chat template: {error}") from error
 
@@ -91,6 +93,20 @@ class BuiltInFormat:
 
     def __call__(self, messages: list[Json], variables: Mapping[str, Any]) -> str:
         return str(self.formatter(messages=_copied(messages)).prompt)
+
+
+def _with_pacing(template: nodes.Template) -> nodes.Template:
+    for loop in list(template.find_all(nodes.For)):
+        loop.body.insert(
+            0, nodes.ExprStmt(nodes.Filter(nodes.Const(0), "paced", [], [], None, None))
+        )
+    template.set_lineno(1)
+    return template
+
+
+@jinja2.pass_context  # or Jinja would call it only once, as it compiles
+def _paced(context: object, value: object) -> None:
+    pacing.check()
 
 
 def _copied(value: Any) -> Any:

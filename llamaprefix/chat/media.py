@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import hashlib
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaprefix.chat import pacing
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.errors import ArgumentError
 
 MOST_IMAGES, MOST_BYTES, MOST_PIXELS = 32, 32 * 2**20, 64 * 10**6  # of one chat
 _MOST_ASPECT = 200
+_FEW_PIXELS = MOST_PIXELS // 256  # a full queue of such chats takes less than one of the largest
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 PLACE = re.compile(r"<image [0-9a-f]{32}>")
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,128};base64,", re.IGNORECASE)
@@ -38,22 +41,45 @@ def without_images(chat: Messages) -> Messages:
     return [{name: value for name, value in each.items() if name != "images"} for each in chat]
 
 
-def pixels_of(urls: Sequence[str]) -> list[NDArray[np.uint8]]:
-    """RGB rows, upright. Nothing is fetched, and the limits hold before anything is decoded."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+@contextlib.contextmanager
+def decoded(urls: Sequence[str]) -> Iterator[list[NDArray[np.uint8]]]:
+    """RGB rows, upright, for the length of the block. Nothing is fetched.
+
+    The limits hold before anything is decoded, and only one chat at a time has many pixels.
+    """
+    from PIL import Image, ImageOps
 
     if len(urls) > MOST_IMAGES or sum(map(len, urls)) > MOST_BYTES:
         raise _bad(f"a chat may have {MOST_IMAGES} images, and {MOST_BYTES:,} bytes of them")
     if not all(map(_DATA_URL.match, urls)):
         raise _bad("an image must be a data URL in base64, since nothing is fetched")
-    try:
+    with _blaming_the_image():
         files = [io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls]
         opened = [Image.open(file, formats=_FORMATS) for file in files]
-        if sum(image.width * image.height for image in opened) > MOST_PIXELS:
+        if (n_pixels := sum(image.width * image.height for image in opened)) > MOST_PIXELS:
             raise ValueError(f"a chat's images may have {MOST_PIXELS:,} pixels in all")
         if any(max(image.size) > _MOST_ASPECT * min(image.size) for image in opened):
             raise ValueError(f"it may be at most {_MOST_ASPECT} times as long as it is wide")
-        return [np.array(ImageOps.exif_transpose(image).convert("RGB")) for image in opened]
+    pixels = []
+    with pacing.heavy(pacing.IMAGES) if n_pixels > _FEW_PIXELS else contextlib.nullcontext():
+        try:
+            for image in opened:
+                with _blaming_the_image(), contextlib.closing(image):
+                    ImageOps.exif_transpose(image, in_place=True)
+                    pixels.append(
+                        np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+                    )
+            yield pixels
+        finally:
+            pixels.clear()  # an exception's traceback would keep them
+
+
+@contextlib.contextmanager
+def _blaming_the_image() -> Iterator[None]:
+    from PIL import UnidentifiedImageError
+
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise _bad(f"an image must be one of {', '.join(_FORMATS)}") from error
     except Exception as error:  # Pillow raises many kinds for a damaged file

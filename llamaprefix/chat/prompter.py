@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import guess_chat_format_from_gguf_metadata
 
 from llamaprefix import forking
-from llamaprefix.chat import media
+from llamaprefix.chat import media, pacing, probes
 from llamaprefix.chat.dialect import Dialect
+from llamaprefix.chat.escaping import unflagged
 from llamaprefix.chat.formats import BuiltInFormat, Format, JinjaFormat
 from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.engine.projector import Projector
-from llamaprefix.errors import ArgumentError
+from llamaprefix.errors import ArgumentError, ContextOverflow
 
 _DEFAULT, _FOR_TOOLS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
+_FEW_MESSAGES = 32
 _loading = forking.fork_safe_lock(forking.Order.CACHE)
 
 
@@ -53,21 +57,59 @@ class Prompter:
         key = self._source, llm.chat_format, with_tools and _FOR_TOOLS in llm.metadata
         return learnt.get(key) or learnt.setdefault(key, Dialect(llm, _format(llm, *key)))
 
-    def tokens(self, llm: StockLlama, messages: Messages, tools: Sequence[Any] | None) -> list[int]:
+    def tokens(
+        self, llm: StockLlama, messages: Messages, tools: Sequence[Any] | None, n_ctx: int | None
+    ) -> list[int]:
+        """With `n_ctx`, a chat that is slow to render is refused as soon as it proves too long."""
         dialect = self.dialect(llm, with_tools=bool(tools))
-        prompt = dialect.prompt(messages, tools, self._options)
+        prompt = self._prompt(llm, dialect, messages, tools, n_ctx)
         return self._tokenize(llm, dialect, prompt, messages)
+
+    def _prompt(
+        self,
+        llm: StockLlama,
+        dialect: Dialect,
+        messages: Messages,
+        tools: Sequence[Any] | None,
+        n_ctx: int | None,
+    ) -> str:
+        render = partial(dialect.prompt, tools=tools, options=self._options)
+        with contextlib.suppress(pacing.TooSlow):
+            return pacing.lightly(partial(render, messages))
+        with pacing.heavy(pacing.TEMPLATES):
+            count = _FEW_MESSAGES
+            while n_ctx is not None and 2 * count <= len(messages):
+                # A last question has the template strip what it strips from the whole chat.
+                start = unflagged(render([*messages[:count], probes.said("user", "")]))
+                start = media.PLACE.sub("", start)
+                if (length := len(llm.tokenize(start.encode(), False, True))) >= n_ctx:
+                    raise ContextOverflow(length, n_ctx)
+                count *= 2
+            return render(messages)
 
     def _tokenize(
         self, llm: StockLlama, dialect: Dialect, prompt: str, messages: Messages
     ) -> list[int]:
         add_bos, chat = not dialect.template.format.writes_bos, list(map(for_template, messages))
+        has_spelt_markers = dialect.escaper.is_needed(prompt)
+
+        def of_text(text: str) -> list[int]:
+            return dialect.escaper.tokens(text, lambda t, special: llm.tokenize(t, False, special))
+
+        def bos() -> list[int]:
+            return [llm.token_bos()] if add_bos and llm._model.add_bos_token() else []
+
         if not any("images" in message for message in chat):
-            return llm.tokenize(prompt.encode(), add_bos=add_bos, special=True)
+            if has_spelt_markers:
+                return bos() + of_text(prompt)
+            return llm.tokenize(unflagged(prompt).encode(), add_bos=add_bos, special=True)
         if (projector := self.projector(llm)) is None:
             raise ArgumentError("messages", "images need the model's projector: give its mmproj")
         text, urls = media.with_markers(prompt, chat, projector.marker)
-        return projector.prompt_of(text, media.pixels_of(urls), add_bos)
+        with media.decoded(urls) as pixels:
+            if has_spelt_markers:
+                return projector.prompt_of_parts(text, pixels, bos(), of_text)
+            return projector.prompt_of(unflagged(text), pixels, add_bos)
 
 
 def _format(llm: StockLlama, source: str | None, name: str | None, for_tools: bool) -> Format:

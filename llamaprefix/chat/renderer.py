@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -16,7 +17,7 @@ from llamaprefix.chat.prompter import Prompter
 from llamaprefix.chat.recognition import ChatText
 from llamaprefix.chat.trimming import Messages, messages_to_drop
 from llamaprefix.core.images import FIRST_ID, is_cell
-from llamaprefix.core.targets import Target, starting_with
+from llamaprefix.core.targets import Overlap, Target, starting_with
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.projector import Image, images_of
 from llamaprefix.engine.validation import as_tokens
@@ -94,10 +95,10 @@ class Renderer:
 
     def whole(self, prompt: PromptLike, tools: Tools) -> list[int]:
         """Untrimmed, and however long. Each cell of an image is -1."""
-        messages = _as_messages(prompt)
-        tokens = (
-            self._tokens(prompt) if messages is None else self.render(messages, {"tools": tools})
-        )
+        if (messages := _as_messages(prompt)) is None:
+            tokens = self._tokens(prompt)
+        else:
+            tokens = self.render(messages, {"tools": tools}, must_fit=False)
         return [token if token < FIRST_ID else -1 for token in tokens.tolist() if is_cell(token)]
 
     def prefix(self, prompt: PromptLike, tools: Tools) -> Tokens:
@@ -108,17 +109,19 @@ class Renderer:
 
     def target(self, prompt: PromptLike, tools: Tools, octets: Callable[[Tokens], bytes]) -> Target:
         """What `forget` deletes: all that starts with the prompt, and a chat in any rendering."""
-        if not len(prefix := self.prefix(prompt, tools)):
-            raise EmptyPromptError("the prompt is empty")
-        by_tokens = starting_with(prefix)
         if (messages := _as_messages(prompt)) is None:
-            return by_tokens
+            if not len(prefix := self._tokens(prompt)):
+                raise EmptyPromptError("the prompt is empty")
+            return starting_with(prefix)
 
         def text_of(chat: Messages) -> bytes:
             with contextlib.suppress(*TEMPLATE_FAULTS):
-                return octets(self.render(chat, {}))
+                return octets(self.render(chat, {}, must_fit=False))
             return b""
 
+        unlimited = Renderer(self._llm, sys.maxsize, run=self._run)
+        prefix = unlimited.prefix(prompt, tools)
+        by_tokens = starting_with(prefix) if len(prefix) else lambda _: Overlap.NONE
         words = ChatText(messages, text_of(messages) + octets(prefix), text_of)
         return lambda path: max(by_tokens(path), words.overlap(octets(path)))
 
@@ -202,23 +205,30 @@ class Renderer:
             skip = set(dropped)
             return [message for index, message in enumerate(messages) if index not in skip]
 
+        def size_without(dropped: tuple[int, ...]) -> int:
+            try:
+                return len(self.render(without(dropped), arguments))
+            except ContextOverflow as overflow:
+                return overflow.tokens
+
         try:
             dropped = messages_to_drop(
                 messages,
                 self._n_ctx,
                 max_tokens,
-                prompt_size=lambda dropped: len(self.render(without(dropped), arguments)),
+                prompt_size=size_without,
                 text_size=lambda text: len(self._llm.tokenize(text.encode(), add_bos=False)),
             )
         except PromptError:  # the handler has no prompt to measure
             return messages, ()
         return without(dropped), dropped
 
-    def render(self, messages: Messages, arguments: Arguments) -> Tokens:
+    def render(self, messages: Messages, arguments: Arguments, *, must_fit: bool = True) -> Tokens:
+        """With `must_fit`, it may raise `ContextOverflow` where that saves much time."""
         llm, given = self._llm, {"messages": list(messages), **arguments}
         if isinstance(prompter := llm.chat_handler, Prompter):
-            ids = self._run(partial(prompter.tokens, llm, messages, arguments.get("tools")))
-            return self._tokens(ids)
+            tools, n_ctx = arguments.get("tools"), self._n_ctx if must_fit else None
+            return self._tokens(self._run(partial(prompter.tokens, llm, messages, tools, n_ctx)))
         is_sandboxed = llm.chat_handler is None and llm.chat_format in llm._chat_handlers
         if not is_sandboxed:  # as a Jinja template is; other handlers may edit their arguments
             given = copy.deepcopy(given)
@@ -252,6 +262,8 @@ class Renderer:
         for continuation in continuations:
             try:
                 prompts.append(self.render([*messages, *continuation], arguments))
+            except ContextOverflow:
+                raise
             except TEMPLATE_FAULTS as refusal:  # many templates insist that roles alternate
                 refusals.append(refusal)
         if len(prompts) < 2:

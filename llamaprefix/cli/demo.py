@@ -17,6 +17,7 @@ from rich.progress import track
 from rich.table import Table
 
 from llamaprefix.cli.output import failing_as, notes, out, printable
+from llamaprefix.dropin.attributes import raw_context
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.testing import smollm2, tiny_model
 from llamaprefix.testing.prose import EDITS, prose
@@ -98,14 +99,15 @@ def _edit(llm: StockLlama, task: str) -> float:
 
 
 def _ask(llm: StockLlama, messages: list[Any]) -> tuple[_Turn, str]:
-    llama_cpp.llama_perf_context_reset(llm.ctx)
+    ctx = raw_context(llm)
+    llama_cpp.llama_perf_context_reset(ctx)
     started = time.perf_counter()
     chunks: Any = llm.create_chat_completion(
         messages, max_tokens=_REPLY_TOKENS, temperature=0, stream=True
     )
     next(chunks)  # the role, which comes with the first token
     seconds = time.perf_counter() - started
-    counters = llama_cpp.llama_perf_context(llm.ctx)
+    counters = llama_cpp.llama_perf_context(ctx)
     reply = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
     return _Turn(counters.n_p_eval + counters.n_eval, seconds), reply
 

@@ -12,6 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
+from llamaprefix.chat import pacing
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import ConfigError
 
@@ -94,6 +95,7 @@ class AsyncLlama:
             options["on_prefill"] = on_prefill
 
         def produce() -> None:
+            pacing.cancel.set(cancel)
             try:
                 with contextlib.closing(self.llm._derive(cancel=cancel, **options)) as llm:
                     for item in () if cancel.is_set() else work(llm):

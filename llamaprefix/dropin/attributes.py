@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat.renderer import Renderer
@@ -89,7 +91,12 @@ class CallAttributes(StockLlama):
     def _scores(self) -> Logits:
         """Upstream's completion code reads only rows that it asked for, so it needs no filling."""
         call = self._prefix_frames.within(Phase.COMPLETION, Phase.GENERATE)
-        return (call.scores.array if call else self.scores)[: self.n_tokens]
+        rows = (call.scores.array if call else self.scores)[: self.n_tokens]
+        is_echoing = call and call.echoes and self._prefix_frames.within(Phase.COMPLETION)
+        if is_echoing and self.input_ids[0] != self.token_bos():
+            # It pairs row n with token n, which is right only once it has dropped a BOS.
+            return np.concatenate([rows[:1], rows])
+        return rows
 
     @property
     def _seed(self) -> int:
@@ -156,6 +163,12 @@ class CallAttributes(StockLlama):
         self._prefix_loaded.model = model
 
     @property
+    def ctx(self) -> Any:
+        context = self._ctx
+        is_cached = isinstance(context, CallContext)
+        return context.pointer("ctx", sys._getframe(1)) if is_cached else context.ctx
+
+    @property
     def _ctx(self) -> Any:
         loaded = self._prefix_loaded
         if loaded.context is None or loaded.lifetime.freed:
@@ -181,3 +194,9 @@ class CallAttributes(StockLlama):
     @context_params.setter
     def context_params(self, params: Any) -> None:
         self._context_params = params
+
+
+def raw_context(llm: StockLlama) -> Any:
+    """`llm.ctx` for measuring: the cache puts up no guard, so nothing may be changed through it."""
+    context = llm._prefix_loaded.context if isinstance(llm, CallAttributes) else None
+    return (context or llm._ctx).ctx

@@ -82,6 +82,7 @@ class Call:
     evaluated: int = 0  # how far `input_ids` is known to be what was evaluated
     logits: Logits | None = None  # of the token before `evaluated`
     running: bool = False  # a call or a stream is at work on it
+    thread: int = 0  # that last advanced it, once the context has been handed out
     opens_generation: bool = False  # the next `eval` is a prompt, read at its last token only
     tokens_left: int | None = None  # that `generate` may go past; 0 once it has refused to
     echoes: bool = False  # the completion reads the logits of its whole prompt

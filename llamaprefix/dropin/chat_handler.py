@@ -37,7 +37,7 @@ class EventHandler(Prompter):
         for name in ("functions", "function_call", "tool_choice", "response_format"):
             arguments.pop(name, None)  # what they say is in the options
         options, dialect = self._options, self.dialect(llama, with_tools=bool(tools))
-        prompt = dialect.prompt(messages, tools, options)
+        prompt = self._prompt(llama, dialect, messages, tools, llama.n_ctx())
         functions = dialect.callable(messages, tools, options)
         start, markers = dialect.start(prompt, messages, options), dialect.markers[bool(functions)]
         if (mask := dialect.mask(start, functions, options)) is not None:

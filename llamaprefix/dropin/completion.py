@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
 
+import numpy as np
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import StoppingCriteriaList
 
@@ -33,6 +34,17 @@ _DEFAULTS = {
     if parameter.default is not parameter.empty
 }
 _SAMPLING = _DEFAULTS.keys() & inspect.signature(StockLlama._init_sampler).parameters.keys()
+
+
+class _EchoedIds(list[int]):
+    """Upstream echoes by adding the reply's text to the prompt, which fails for a list of ids."""
+
+    def __init__(self, ids: list[int], text: str) -> None:
+        super().__init__(ids)
+        self._text = text
+
+    def __add__(self, reply: Any) -> Any:
+        return self._text + reply
 
 
 class Completion:
@@ -149,10 +161,18 @@ class Completion:
 
         arguments: Json = self._arguments | {"stopping_criteria": StoppingCriteriaList([has_ended])}
         chunk: Any
-        for chunk in StockLlama._create_completion(self._llm, self._prompt, **arguments):
+        prompt = self._prompt
+        if arguments["echo"] and not isinstance(prompt, str):
+            prompt = _EchoedIds(prompt, self._prompt_text())
+        for chunk in StockLlama._create_completion(self._llm, prompt, **arguments):
             if call.tokens_left == 0 and chunk["choices"][0]["finish_reason"]:
                 chunk["choices"][0]["finish_reason"] = "length"
             yield chunk
+
+    def _prompt_text(self) -> str:
+        if isinstance(self._prompt, str):
+            return self._prompt
+        return self._backend.tokenizer.text(np.array(self._prompt, np.int32))
 
     def _as_chunks(
         self, texts: Generator[str, None, None], reply: Reply, n_prompt: int
@@ -173,7 +193,7 @@ class Completion:
         if arguments["stream"]:
             yield chunk("", reply.finish_reason)
         else:
-            text = self._prompt + reply.text if arguments["echo"] else reply.text
+            text = self._prompt_text() + reply.text if arguments["echo"] else reply.text
             yield chunk(text, reply.finish_reason) | {"usage": usage_of(n_prompt, reply.n_tokens)}
 
 

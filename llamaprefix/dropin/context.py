@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any
 
+from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LogitsProcessor
 
 from llamaprefix.chat.renderer import NeedsContext
 from llamaprefix.core.images import as_stock
 from llamaprefix.core.tokens import Tokens
+from llamaprefix.dropin import lending
 from llamaprefix.dropin.call import Origin
 from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.engine.context import Logits
@@ -30,9 +34,18 @@ class CallContext:
         self.frames = frames
 
     def __getattr__(self, name: str) -> Any:
-        in_handler = name in _REACHES_MEMORY and self.frames.within(Phase.HANDLER, Phase.RENDER)
-        if in_handler or name.startswith(_CHANGES_MEMORY):
+        if name in _REACHES_MEMORY:
+            return self.pointer(name, sys._getframe(1))
+        if name.startswith(_CHANGES_MEMORY):
             self.take_engine()
+        return getattr(self._real, name)
+
+    def pointer(self, name: str, caller: FrameType) -> Any:
+        """Stock's own methods keep no pointer, so they alone get one with no guard put up."""
+        if self.frames.within(Phase.HANDLER, Phase.RENDER):
+            self.take_engine()
+        if caller.f_globals.get("__name__") != StockLlama.__module__:
+            lending.hand_out(self.frames.backend, self.frames.current())
         return getattr(self._real, name)
 
     def n_ctx(self) -> int:

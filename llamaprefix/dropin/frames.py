@@ -13,6 +13,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from llamaprefix import forking
+from llamaprefix.dropin import lending
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.call import Call
 from llamaprefix.dropin.lifetime import Lifetime
@@ -71,7 +72,10 @@ class Frames:
         outer, frame = local.frame, Frame(call, phase)
         try:
             local.frame = frame
-            return self.lifetime.use(work, *args)
+            result = self.lifetime.use(work, *args)
+            if outer is None and self.backend.manager.guard and phase is not Phase.RENDER:
+                lending.before_returning(self.backend, call)
+            return result
         finally:
             local.frame = outer
             if frame.holds_engine:
@@ -100,8 +104,10 @@ class Frames:
         return call
 
     def end(self, call: Call) -> None:
-        call.running = False
+        was_running, call.running = call.running, False
         self.backend.loop.release(call.handle)
+        if was_running and self.backend.manager.guard:
+            lending.after_ending(self.backend, call)
 
     def show(self, call: Call) -> None:
         """Make `call` the latest, whose state the instance shows."""

@@ -18,7 +18,7 @@ from llamaprefix.chat.trimming import Messages
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.core import images
 from llamaprefix.core.branch import next_moment
-from llamaprefix.core.tokens import Tokens
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
 from llamaprefix.dropin.call import Call, Origin
@@ -193,7 +193,8 @@ class Llama(Views):
         call = chat or frames.begin()
         call.seed = call.report = call.reply = call.tokens_left = None
         call.images = images_of(prompt)
-        call.echoes = bool(kwargs.get("echo")) and kwargs.get("logprobs") is not None
+        is_echoed = bool(kwargs.get("echo")) and not kwargs.get("stream")
+        call.echoes = is_echoed and kwargs.get("logprobs") is not None
         has_own_text = self.tokenizer_ is frames.backend.tokenizer
         chunks = Completion(self, call, prompt, kwargs).chunks(
             is_overridden=any(map(self._is_overridden, _GENERATES)),
@@ -254,6 +255,8 @@ class Llama(Views):
             call.n_tokens = 0  # its prompt has images, and must stay out of the cache
         else:
             frames.backend.reset(call)
+        if frame is None and frames.backend.manager.guard and not frames.backend.memory.rewinds:
+            frames.backend.exclusive.isolate(call.handle, NO_TOKENS)  # stock clears such a memory
 
     @_replaces(StockLlama.eval)
     def eval(self, tokens: Sequence[int]) -> None:

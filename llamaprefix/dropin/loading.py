@@ -19,19 +19,18 @@ from llamaprefix.core.state import Pool
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.tokenizer import CheckedTokenizer
-from llamaprefix.engine import determinism, identity, settings, upstream
+from llamaprefix.engine import determinism, identity, openmp, settings, upstream
 from llamaprefix.engine.context import Engine, WholeSequenceEngine
 from llamaprefix.engine.kinds import lack_of_prefixes
-from llamaprefix.engine.proof import disproof
+from llamaprefix.engine.proof import disproof, take_signature
 from llamaprefix.engine.upstream import LlamaContext
 from llamaprefix.errors import ConfigError, EngineError, StateError
 from llamaprefix.scheduler.advice import Advice, Limit
 from llamaprefix.scheduler.loop import EngineLoop
-from llamaprefix.store import weights
-from llamaprefix.store.addresses import digest
 from llamaprefix.store.directory import Directory
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.models import Model
+from llamaprefix.store.weights import WeightFiles
 
 log = logging.getLogger("llamaprefix")
 
@@ -60,8 +59,7 @@ class Loader:
         self._directory = None
         if config.directory is not None:
             self._directory = Directory.open(config.directory)
-            paths = filter(None, (model_path, arguments.get("lora_path")))
-            self._files = [weights.identities(path) for path in paths]
+        self._weights = WeightFiles(model_path, arguments.get("lora_path"))
 
     def tune(self, params: api.llama_context_params, model: api.llama_model_p) -> None:
         drafts = self._config.draft or self.arguments.get("draft_model") is not None
@@ -96,6 +94,9 @@ class Loader:
         engine, pool = self._proven
         if config.deterministic:
             determinism.limit_batches(engine, pool)
+        if config.deterministic or llm.lora_path:  # either has come since the proof
+            engine.signature = take_signature(engine, pool)
+            openmp.release_pool()
 
         manager = KVCacheManager(
             engine,
@@ -104,6 +105,7 @@ class Loader:
             n_ctx=settings.padded(params.n_ctx),
             ram_bytes=parse_size("ram", config.ram),
             disk=self._disk(llm, pool.memory),
+            weights=self._weights,
             shift=config.shift,
             draft=config.draft,
         )
@@ -146,7 +148,7 @@ class Loader:
             deterministic=self._config.deterministic,
             whole_sequences=isinstance(memory, WholeSequences),
         )
-        files = tuple(digest(*weights.hash_files(self._directory, each)) for each in self._files)
+        files = self._weights.digests(self._directory)
         model = Model(ascii(Path(llm.model_path).name)[1:-1], files, facts)
         disk = DiskTier(self._directory, model, parse_size("disk", self._config.disk))
         for differences in disk.other_settings(identity.USUAL):

@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 from llamaprefix import forking
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.errors import TEMPLATE_FAULTS, LlamaPrefixError, log_fault
+from llamaprefix.errors import TEMPLATE_FAULTS, Cancelled, LlamaPrefixError
+from llamaprefix.faults import log_fault
 from llamaprefix.scheduler.loop import QUIET_SECONDS, EngineLoop
-from llamaprefix.scheduler.request import Cancelled, NotWorthIt
+from llamaprefix.scheduler.request import NotWorthIt
 from llamaprefix.scheduler.upkeep import warm_up
 
 log = logging.getLogger("llamaprefix")

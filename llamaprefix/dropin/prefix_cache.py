@@ -229,6 +229,7 @@ class PrefixCache:
         tokens = _not_empty(renderer.prefix(prompt, tools))
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
+        self._manager.verify_weights()
         request = upkeep.warm_up(handle, tokens, renderer.images)
         request.prompt = Prompt(is_warm_up=True, may_shift=False)
         request.cancel = self._options.cancel

@@ -19,6 +19,8 @@ from llamaprefix.engine import layout
 from llamaprefix.engine.batch import Batch, Run, pointer
 from llamaprefix.engine.kinds import recognise
 from llamaprefix.engine.projector import Image
+from llamaprefix.engine.signature import Signature
+from llamaprefix.engine.watch import ContextWatch
 from llamaprefix.errors import EngineError, StateError
 
 Logits = NDArray[np.float32]
@@ -45,6 +47,8 @@ class Engine:
     positions are llama.cpp's, which images set apart from indices into tokens. It is
     not thread-safe: once the model is loaded, only the manager's operations call it.
     """
+
+    signature: Signature  # of the weights as they were loaded; the proof at load sets it
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         self._ctx = ctx
@@ -114,6 +118,16 @@ class Engine:
 
     def hand_over(self) -> None:
         """Other code is about to use the context, and must find all of each sequence there."""
+
+    def watch(self) -> ContextWatch:
+        return ContextWatch(self._ctx)
+
+    def probe(self, token: int) -> Logits | None:
+        """The logits of that token alone, if there is room to decode it beside the sequences."""
+        batch = self._batch.put(0, self._scratch, 0, np.array([token], np.int32), rows=1)
+        logits = None if api.llama_decode(self._ctx, batch) else self.last_logits()
+        self.reset_scratch()
+        return logits
 
     def last_logits(self) -> Logits | None:
         """A copy of the last row of the latest decode, whoever made it."""
@@ -294,6 +308,9 @@ class WholeSequenceEngine(Engine):
 
     def reset_scratch(self) -> None:
         pass
+
+    def probe(self, token: int) -> Logits | None:
+        return None
 
     def truncate(self, seq: int, length: int) -> None:
         """A checkpoint is loaded next, and brings all."""

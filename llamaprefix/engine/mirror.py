@@ -20,7 +20,7 @@ from llamaprefix.engine.context import TILE, Engine, Logits
 from llamaprefix.engine.defrag import Defragmenter
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.settings import padded
-from llamaprefix.errors import StateError
+from llamaprefix.errors import ConsistencyError, StateError
 
 log = logging.getLogger("llamaprefix")
 
@@ -160,8 +160,14 @@ class MirroredEngine(Engine):
         return super().sizes(seq)
 
     def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
-        self._write_back(self._mirrored)
-        return super().attention_cells()
+        """The pool's, and those that only the mirror has so far. Nothing is written back."""
+        cells = super().attention_cells()
+        if cells is not None and (seq := self._mirrored) is not None:
+            own = sorted(position for position, _ in self._mirror.attention_cells() or ())
+            if own != list(range(len(own))):
+                raise ConsistencyError("the mirror does not hold a prefix of its sequence")
+            cells += ((position, frozenset([seq])) for position in own[self._pool.end(seq) :])
+        return cells
 
     def _decode_alone(self, run: Run) -> Logits:
         try:

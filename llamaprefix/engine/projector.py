@@ -6,8 +6,10 @@ import contextlib
 import ctypes
 import hashlib
 import importlib
+import itertools
 import operator
 import os
+import re
 import secrets
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,6 +90,23 @@ class Projector:
                 stack.callback(mtmd.mtmd_bitmap_free, bitmap)
             given = mtmd.mtmd_input_text(octets, len(octets), add_bos, True)
             return self.tokenize(ctypes.byref(given), bitmaps)
+
+    def prompt_of_parts(
+        self,
+        text: str,
+        pixels: Sequence[NDArray[np.uint8]],
+        first: list[int],
+        of_text: Callable[[str], list[int]],
+    ) -> list[int]:
+        """As `prompt_of`, after the ids in `first`, and `of_text` tokenizes between the images."""
+        prompt, unused = ImagePrompt(first), iter(pixels)
+        prompt.images = {}
+        for part in re.split(f"((?:{re.escape(self.marker)})+)", text):
+            shown = list(itertools.islice(unused, part.count(self.marker)))
+            ids = self.prompt_of(part, shown, add_bos=False) if shown else of_text(part)
+            prompt += ids
+            prompt.images |= images_of(ids)
+        return prompt
 
     def tokenize(self, text: Any, bitmaps: Sequence[Any]) -> list[int]:
         """From the arguments of `mtmd_tokenize`."""

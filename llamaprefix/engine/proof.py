@@ -7,12 +7,14 @@ from functools import partial
 
 import numpy as np
 
+from llamaprefix.core.span import Blob
 from llamaprefix.core.state import Pool
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import openmp
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.engine.mirror import MirroredEngine
+from llamaprefix.engine.signature import Signature
 from llamaprefix.errors import EngineError, StateError
 
 _PREFIX = 3  # tokens
@@ -35,15 +37,36 @@ def disproof(engine: Engine, pool: Pool) -> str | None:
     return next((f"{way} gives other logits than a plain decode" for way in wrong), None)
 
 
-def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
-    tokens = np.random.default_rng(0).integers(engine.n_vocab, size=_PREFIX + 1, dtype=np.int32)
-    length = min(_PREFIX, engine.n_batch)
-    prefix, last_token = Run(0, 0, tokens[:length], 0), partial(_last_token, engine, tokens[-1:])
+def take_signature(engine: Engine, pool: Pool) -> Signature:
+    """Of the weights that are in effect now. The engine must be empty, and is left so."""
+    decoded = engine.decoded
+    signature, _, _ = _decode_prefix(engine, pool)
+    engine.remove(0)
+    engine.decoded = decoded
+    return signature
 
-    without_prefix, others = last_token(0, 0), {}
+
+def _trial(engine: Engine) -> tuple[Run, Tokens]:
+    """A prefix, and one token to follow it."""
+    tokens = np.random.default_rng(0).integers(engine.n_vocab, size=_PREFIX + 1, dtype=np.int32)
+    return Run(0, 0, tokens[: min(_PREFIX, engine.n_batch)], 0), tokens[-1:]
+
+
+def _decode_prefix(engine: Engine, pool: Pool) -> tuple[Signature, Blob | None, Blob | None]:
+    """Leave the prefix in sequence 0. Also returns its block and its checkpoint."""
+    prefix, token = _trial(engine)
+    alone = _last_token(engine, token, 0, 0)
     engine.decode([prefix])
-    block = engine.save_block(0, 0, length, lambda size: True)
+    block = engine.save_block(0, 0, len(prefix.tokens), lambda size: True)
     checkpoint = engine.save_checkpoint(0, lambda size: pool.memory.needs_checkpoints)
+    return Signature.of(token.item(), alone, block, checkpoint), block, checkpoint
+
+
+def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
+    prefix, token = _trial(engine)
+    length, last_token = len(prefix.tokens), partial(_last_token, engine, token)
+    engine.signature, block, checkpoint = _decode_prefix(engine, pool)
+    others = {}
     if pool.branches > 1:
         engine.fork(0, 1, length)
         others["a fork"] = last_token(1, length)
@@ -58,7 +81,7 @@ def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict
         others["a copy to the mirror"] = last_token(0, length, engine.decode_in_mirror)
         engine.decode_in_mirror(prefix)
         others["a copy from the mirror"] = last_token(0, length)
-    return plain, without_prefix, others
+    return plain, engine.signature.logits, others
 
 
 def _last_token(

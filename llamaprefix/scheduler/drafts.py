@@ -8,7 +8,7 @@ import numpy as np
 
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.ngrams import Guess, Guesser
-from llamaprefix.errors import log_fault
+from llamaprefix.faults import log_fault
 from llamaprefix.scheduler.batching import Batch
 from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.scheduler.request import Request
@@ -34,6 +34,7 @@ class Drafter:
 
     def __init__(self, manager: KVCacheManager) -> None:
         self._manager = manager
+        self._credit = _MOST_CREDIT  # seconds that guessing may still take
         self._start_learning()
 
     def batches(self, streams: list[Request], reserved: int) -> list[Batch]:
@@ -75,7 +76,6 @@ class Drafter:
     def _start_learning(self) -> None:
         self.costs = BatchCosts()
         self._guesser = Guesser()
-        self._credit: float = _MOST_CREDIT  # seconds that guessing may still take
 
     def _recover(self) -> None:
         log_fault("drafting")

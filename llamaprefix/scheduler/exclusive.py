@@ -5,17 +5,16 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass
 
-from llamaprefix.cache import recovery
 from llamaprefix.cache.executor import Executor
-from llamaprefix.cache.manager import ExternalState
+from llamaprefix.cache.manager import DISOWNED, ExternalState
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Images
-from llamaprefix.errors import StateError
+from llamaprefix.errors import Cancelled, StateError
 from llamaprefix.scheduler.loop import EngineLoop
-from llamaprefix.scheduler.request import Cancelled, Request
+from llamaprefix.scheduler.request import Request
 from llamaprefix.scheduler.upkeep import warm_up, with_branch
 
 
@@ -69,19 +68,40 @@ class ExclusiveAccess:
         external = ExternalState()
 
         def hand_over(executor: Executor) -> Logits | None:
-            self._manager.reclaim_engine()
-            if executor.engine.end(0) != length or executor.state.table.length(0) == length:
+            manager = self._manager
+            if manager.external is not DISOWNED or executor.engine.end(0) != length:
                 raise StateError(f"n_tokens is {length}, but fewer tokens have been evaluated")
-            if evaluated and not ((branch := handle.resident()) and branch.seq == 0):
+            if evaluated and manager.disowned_from is not handle:
                 raise StateError(
                     "other code added to sequence 0, which held another request's tokens; "
-                    "call prefix_cache.clear() before driving the context directly"
+                    "read llm.ctx again before driving the context directly"
                 )
-            recovery.abandon_engine(executor, spare=0)
-            self._manager.external = weakref.ref(external)
+            for seq in range(1, executor.state.pool.branches):
+                executor.engine.remove(seq)
+            manager.external = weakref.ref(external)
             return executor.engine.last_logits()
 
-        return external, self._manager.change(hand_over, trusts_engine=False)
+        return external, self._manager.change(hand_over)
+
+    def show(self, handle: Handle, length: int) -> bool:
+        """Leave only the handle's first `length` tokens or more in the engine, as stock would.
+
+        It does nothing while another request runs, or the engine is not ours. It returns False if
+        the engine lacks those tokens.
+        """
+
+        def arrange(executor: Executor) -> bool:
+            branch, requests = handle.resident(), self._loop.scheduler.requests()
+            is_shared = any(each.handle is not handle for each in requests) or self._loop.inbox
+            if is_shared or self._manager.external is not None:
+                return True
+            if length > (branch.length if branch else 0):
+                return False
+            if (branch := executor.isolate(branch)) is not None and handle.finished:
+                executor.save(branch, 0)  # other code may be about to overwrite it
+            return True
+
+        return self._manager.change(arrange)
 
     def copy(self, external: ExternalState) -> ExternalState:
         def save(executor: Executor) -> ExternalState:

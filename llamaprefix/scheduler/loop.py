@@ -16,9 +16,9 @@ from llamaprefix import forking
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.branch import Handle
 from llamaprefix.engine import openmp
-from llamaprefix.errors import ClosedError, StateError
+from llamaprefix.errors import Cancelled, ClosedError, StateError
 from llamaprefix.scheduler import prefetch
-from llamaprefix.scheduler.request import Cancelled, Output, Request, Status
+from llamaprefix.scheduler.request import Output, Request, Status
 from llamaprefix.scheduler.runner import Runner
 from llamaprefix.scheduler.scheduler import Scheduler
 
@@ -114,6 +114,8 @@ class EngineLoop:
     def step(self) -> float | None:
         """One step for all. Returns how long to wait before the next, or None if none is due."""
         try:
+            if self.manager.guard is not None and not self._has_work():
+                return self.manager.call(self._idle_step, in_background=True)
             return self.manager.call(self._step)
         except BaseException as error:
             with self.manager.lock.mutex:
@@ -156,6 +158,7 @@ class EngineLoop:
 
     def _step_alone(self, request: Request) -> None:
         try:
+            self.manager.verify_adapters()
             self._runner.run(self.scheduler.schedule_alone(request))
         finally:  # an exception here reaches its caller directly
             self.scheduler.placing, self._runner.decoding = None, []
@@ -208,6 +211,7 @@ class EngineLoop:
             self._runner.deliver()
         if delay > 0:
             return delay
+        self.manager.verify_adapters()
         if not (scheduled := self.scheduler.schedule(now)):
             self._runner.deliver()
             return _POLL_SECONDS if self.scheduler else None
@@ -218,6 +222,19 @@ class EngineLoop:
         if self.manager.lock.is_wanted():
             self._runner.deliver()
         return 0.0 if self.scheduler else None
+
+    def _has_work(self) -> bool:
+        is_away = (Status.PAUSED, Status.WAITING_FOR_DISK)
+        return bool(self.inbox) or any(r.status not in is_away for r in self.scheduler.requests())
+
+    def _idle_step(self) -> float | None:
+        """Every request is with its caller, whose own code may be using the context."""
+        self._runner.deliver()
+        self.scheduler.drop_absent(self._clock())
+        for request in self.scheduler.requests():
+            if request.is_cancelled or request.handle.finished:
+                self.scheduler.remove(request)
+        return _POLL_SECONDS if self.scheduler or self.inbox else None
 
     def _take_commands(self) -> None:
         while self.inbox:

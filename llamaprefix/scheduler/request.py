@@ -25,10 +25,6 @@ from llamaprefix.report import Report
 from llamaprefix.scheduler.reply import Reply
 
 
-class Cancelled(BaseException):
-    """Ends a request that nobody waits for. No chat handler catches a BaseException."""
-
-
 class NotWorthIt(Exception):
     """Ends a lookahead that would add nothing, or push something of worth out."""
 

@@ -98,7 +98,7 @@ class Scheduler:
 
     def schedule(self, now: float) -> list[Request]:
         """Admit and preempt. Returns the requests that can now decode side by side."""
-        self._drop_absent(now)
+        self.drop_absent(now)
         self._thin_out(now)
         scheduled = self._continue_running(now)
         if self.waiting:
@@ -119,7 +119,8 @@ class Scheduler:
     def _lateness(self) -> float:
         return LATE_SECONDS + self.step_seconds / 8
 
-    def _drop_absent(self, now: float) -> None:
+    def drop_absent(self, now: float) -> None:
+        """Take its place from each request whose caller has stayed away."""
         longest_away = max(AWAY_SECONDS, self.step_seconds)
         for request in list(self.running.values()):
             is_gone = request.handle.finished or now - request.since > longest_away

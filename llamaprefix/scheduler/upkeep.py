@@ -92,6 +92,7 @@ def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Br
 
 def prepare(loop: EngineLoop) -> None:
     """Before a prompt: make sure that what the cache holds is sound, and has every pin."""
+    loop.manager.verify_weights()
     _mend_pins(loop)
 
 
@@ -113,17 +114,18 @@ def flush(loop: EngineLoop) -> bool:
     manager, writer = loop.manager, loop.manager.writer
     if writer is None:
         return manager.call(lambda: True)
+    manager.verify_weights()
     for _ in range(2):  # the first pass may find the store damaged, and start it again
         manager.call(lambda: None)  # copies what finished requests have left
         writer.write()
-        if writer.is_locked_out or not writer.disk.notice_loss():
+        if writer.is_locked_out or not (writer.is_usable and writer.disk.notice_loss()):
             return False
         generation, is_whole = writer.disk.generation, True
         for tip in manager.change(lambda executor: _unwritten(executor, writer)):
             is_whole &= _write(loop, writer, tip)
             if writer.is_locked_out:
                 return False
-        if is_whole and generation == writer.disk.generation:
+        if is_whole and writer.is_usable and generation == writer.disk.generation:
             return True
     return False
 

@@ -42,7 +42,7 @@ class Parcel:
     tip: Span | None = None  # where the tokens end in the tree, unless more are to follow
     after: int = 0  # its request resumed from here or later
     graft: int = 0  # the tokens before this are a shared pin's, and are stored with that
-    is_withdrawn: bool = False  # it was deleted before it could be written
+    is_withdrawn: bool = False  # it must not be written after all
 
     @property
     def nbytes(self) -> int:

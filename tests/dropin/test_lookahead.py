@@ -9,8 +9,9 @@ import pytest
 
 from llamaprefix import Llama
 from llamaprefix.core.branch import Handle
+from llamaprefix.errors import Cancelled
 from llamaprefix.scheduler.loop import QUIET_SECONDS
-from llamaprefix.scheduler.request import Cancelled, Status
+from llamaprefix.scheduler.request import Status
 from llamaprefix.scheduler.upkeep import warm_up
 from llamaprefix.testing import KINDS, tiny_model
 from tests.cache.test_reuse import THINKING, TOKEN_BYTES

@@ -6,11 +6,12 @@ import pytest
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.planner import Planner
+from llamaprefix.errors import Cancelled
 from llamaprefix.scheduler import runner
 from llamaprefix.scheduler.advice import COSTLY_SECONDS
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
-from llamaprefix.scheduler.request import Cancelled, Request, Status
+from llamaprefix.scheduler.request import Request, Status
 from llamaprefix.scheduler.scheduler import AWAY_SECONDS, LATE_SECONDS, TURN_SECONDS
 from llamaprefix.testing import KINDS
 from tests.support import Recorder, batches, text

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from llamaprefix.errors import Cancelled
 from llamaprefix.scheduler import scheduler
-from llamaprefix.scheduler.request import Cancelled
 from llamaprefix.testing import KINDS
 from tests.support import Recorder, text
 

@@ -8,6 +8,7 @@ from llamaprefix import Llama
 from llamaprefix.serve.app import make_app
 from llamaprefix.serve.gate import Rules
 from llamaprefix.serve.service import LocalService
+from llamaprefix.serve.settings import Settings
 from tests.support import QUIET
 
 with warnings.catch_warnings(action="ignore"):  # about which HTTP client it would rather have
@@ -56,9 +57,12 @@ class _LastPrompt:
 
 @contextlib.contextmanager
 def routes(model, cache=None, defaults=None, n_ctx=8192, llama=(), **rules):
-    with contextlib.closing(
-        Llama(model, prefix_cache=cache, n_ctx=n_ctx, **QUIET, **dict(llama))
-    ) as llm:
+    arguments = {"n_ctx": n_ctx, **QUIET, **dict(llama)}
+    if cache is False:
+        llm = Llama(model, prefix_cache=False, **arguments)
+    else:
+        llm = Settings(str(model), arguments, cache or {}).load()  # on the server's defaults
+    with contextlib.closing(llm):
         if llm.prefix_cache is not None:
             llm._prefix_loaded.backend.witnesses.append(_LastPrompt())
         app = make_app(LocalService(llm, 0, defaults), Rules(max_body=2**20, **rules))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import threading
+from collections.abc import AsyncGenerator, Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.cache.fingerprints import route_of
+from llamaprefix.chat import pacing
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.media import without_images
 from llamaprefix.chat.renderer import Renderer
@@ -26,12 +28,28 @@ from llamaprefix.serve.service import Action
 from llamaprefix.serve.settings import Settings
 from llamaprefix.serve.tenants import Tenant
 
+T = TypeVar("T")
+
 _TRIES = 3
 
 
 def _replica_died() -> Refusal:
     message = "the replica that was serving this request died; send it again"
     return Refusal(503, message, None, "replica_died")
+
+
+async def _in_a_thread(render: Callable[..., T], *args: Any) -> T:
+    """Cancelling it stops a template that is taking long."""
+    is_over = threading.Event()
+
+    def work() -> T:
+        pacing.cancel.set(is_over)
+        return render(*args)
+
+    try:
+        return await asyncio.to_thread(work)
+    finally:
+        is_over.set()
 
 
 class RayService:
@@ -48,7 +66,7 @@ class RayService:
     async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
         self._pins.start()
-        route, has_begun = await asyncio.to_thread(self._route, tenant, request), False
+        route, has_begun = await _in_a_thread(self._route, tenant, request), False
         for _ in range(_TRIES):
             replies = self._streams.generate.remote(
                 tenant, request, route=route, stores=request.store
@@ -73,7 +91,7 @@ class RayService:
             return tokens
         whole = self._renderer(tenant, request).whole
         with refusing(request.prompt_field):
-            return await asyncio.to_thread(whole, request.prompt_of(0), request.tools)
+            return await _in_a_thread(whole, request.prompt_of(0), request.tools)
 
     async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
         self._pins.start()
@@ -81,7 +99,7 @@ class RayService:
             self._vocabulary.reader.forget(tenant.namespace(request.salt).__eq__)
         if action not in ("lookup", "warm"):
             return await self._pins.change(action, tenant, request)
-        route, stores = await asyncio.to_thread(self._route, tenant, request), action == "warm"
+        route, stores = await _in_a_thread(self._route, tenant, request), action == "warm"
         for _ in range(_TRIES):
             with contextlib.suppress(*GONE):
                 call = self._replicas.act.remote(
