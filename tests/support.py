@@ -331,8 +331,22 @@ def with_pre_tokenizer(model, name, folder):
     return copy
 
 
-def is_on_disk(folder, tokens):
+def is_on_disk(folder, tokens, names="**/*"):
     """Whether any eight of the tokens in a row, at any fourth place, are in any file."""
     runs = [np.array(tokens[at : at + 8], ">i4").tobytes() for at in range(0, len(tokens) - 8, 4)]
-    files = (path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    files = (path.read_bytes() for path in folder.glob(names) if path.is_file())
     return any(run in content for content in files for run in runs)
+
+
+def is_in_memory(llm, tokens):
+    """As `is_on_disk`, for the engine's cells, the tree and the text to draft from."""
+    manager = llm._prefix_loaded.backend.manager
+
+    def held():
+        texts = [span.path_tokens() for span in manager.state.tree.spans() if not span.children]
+        texts += map(manager.state.table.tokens, range(manager.state.pool.branches))
+        texts += map(manager.history.of, manager.history.namespaces()) if manager.history else ()
+        return b"".join(text.tobytes() for text in texts)
+
+    runs = (np.array(tokens[at : at + 8], np.int32) for at in range(0, len(tokens) - 8, 4))
+    return any(map(manager.call(held).__contains__, map(np.ndarray.tobytes, runs)))

@@ -188,7 +188,7 @@ class KVCacheManager:
         def start_guarding() -> None:
             self.guard = self.guard or ContextGuard(weakref.proxy(self))
 
-        self.call(start_guarding)
+        self.read(start_guarding)
 
     def verify_weights(self) -> None:
         """Before a prompt: drop what other weights than today's made. Any thread may call this."""
@@ -358,6 +358,9 @@ class KVCacheManager:
             external = self.external()
             if external is not None and external.saved is None and self.engine.end(0):
                 external.saved = self.engine.save_sequence(0)
+            if self.external is DISOWNED and not self._has_told_of_other_code:
+                self._has_told_of_other_code = True
+                log.warning("other code has used the context; after that, state comes from RAM")
             self.engine.clear()
             self.external = self.disowned_from = None
 
@@ -373,9 +376,6 @@ class KVCacheManager:
             self._audit_or_empty()
         branches = self.state.branches
         self.disowned_from = branches[0].owner if 0 in branches else None
-        if branches and not self._has_told_of_other_code:
-            self._has_told_of_other_code = True
-            log.warning("other code has used the context; what the engine held comes from RAM")
         was_cut_short, self._was_cut_short = self._was_cut_short, True
         for branch in list(branches.values()):
             self.state.close(branch)

@@ -21,6 +21,8 @@ def hand_out(backend: Backend, call: Call) -> None:
         if backend.lookahead is not None:  # it would decode between requests
             backend.lookahead.stop(wait=not manager.lock.is_held_here())
         manager.share_context()
+    if manager.lock.interrupts_an_operation():  # a signal handler gets the engine as it is
+        return
     if call.external is not None:
         backend.exclusive.resume(call.external)
     elif not backend.exclusive.show(call.handle, call.n_tokens) and not call.running:

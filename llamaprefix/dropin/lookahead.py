@@ -104,16 +104,18 @@ class Lookahead:
             return
         try:
             if chat.left is None:
-                prompts = zip(chat.next_turns(), (False, True), strict=True)
-                chat.left = [
-                    (tokens, is_trimmed) for tokens, is_trimmed in prompts if tokens is not None
-                ]
+                chat.left = []
+                with contextlib.suppress(*TEMPLATE_FAULTS):  # it may refuse the next turn
+                    prompts = zip(chat.next_turns(), (False, True), strict=True)
+                    chat.left = [
+                        (ids, is_trimmed) for ids, is_trimmed in prompts if ids is not None
+                    ]
             while chat.left and self._is_wanted(chat):
                 self._decode(chat, *chat.left[0])
                 del chat.left[0]
         except Cancelled:
             self._chats.append(chat)
-        except (LlamaPrefixError, *TEMPLATE_FAULTS) as error:  # only a head start is lost
+        except LlamaPrefixError as error:  # only a head start is lost
             log.debug("no lookahead: %s", type(error).__name__)
         except Exception:
             log_fault("lookahead")

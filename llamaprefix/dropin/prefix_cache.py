@@ -195,7 +195,7 @@ class PrefixCache:
             else:
                 require(not state.branches, "external state has the engine to itself")
 
-        manager.call(audit)
+        manager.call(audit, in_background=True)  # or a guard would first put things right
 
     def picture(self, *, text: bool = False) -> Picture:
         """The tree of conversations in memory: all on the instance itself, else the namespace's."""

@@ -19,7 +19,7 @@ from llamaprefix.engine.upstream import library
 # The first argument of each is a context, or its memory.
 _CHANGE_WEIGHTS = ("set_adapters_lora", "set_adapter_cvec", "set_causal_attn", "opt_epoch")
 _CHANGE_CELLS = (
-    *("decode", "memory_clear", "set_state_data", "load_session_file"),
+    *("decode", "memory_clear"),
     *(f"memory_seq_{verb}" for verb in ("add", "cp", "div", "keep", "rm")),
     *(f"state_{verb}" for verb in ("set_data", "load_file")),
     *(f"state_seq_{verb}" for verb in ("set_data", "set_data_ext", "load_file")),
@@ -49,7 +49,8 @@ class ContextWatch:
         for pointer in (ctx, api.llama_get_memory(ctx)):
             _watches[_address(pointer)] = self
         for name in (*_CHANGE_WEIGHTS, *_CHANGE_CELLS):
-            getattr(library, f"llama_{name}").errcheck = partial(_count, name in _CHANGE_WEIGHTS)
+            if (function := vars(library).get(f"llama_{name}")) is not None:  # it has a binding
+                function.errcheck = partial(_count, name in _CHANGE_WEIGHTS)
 
     def usage(self) -> Usage:
         api.llama_synchronize(self._ctx)  # only then does a decode reach the counters

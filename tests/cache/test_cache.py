@@ -7,6 +7,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from llamaprefix import Cell, ConsistencyError, Reason
+from llamaprefix.dropin.attributes import raw_context
 from llamaprefix.testing import KINDS
 from tests.support import (
     Chat,
@@ -215,7 +216,7 @@ def test_cells_show_who_shares_what(load):
 def test_check_compares_with_the_engines_own_table(load, kind):
     llm = load(kind)
     ask(llm, text(0, 100))
-    api.llama_memory_seq_rm(api.llama_get_memory(llm.ctx), 0, 40, 41)
+    api.llama_memory_seq_rm(api.llama_get_memory(raw_context(llm)), 0, 40, 41)
     with pytest.raises(ConsistencyError, match="same cells as the engine"):
         llm.prefix_cache.check()
     llm.prefix_cache.clear()

@@ -154,13 +154,13 @@ def test_other_code_on_the_context_is_noticed(load, kind, meddling, caplog):
     assert "other code has used the context" in caplog.text
 
 
-def test_clear_is_the_cure_after_swapping_an_adapter_on_the_context(load):
+@pytest.mark.heals
+def test_taking_an_adapter_off_the_context_needs_no_clear(load):
     llm = load(lora_path=str(tiny_lora()))
-    ask(llm, A)
+    adapted = ask(llm, A).recorder.rows[299]
     api.llama_set_adapters_lora(llm.ctx, None, 0, None)
     plain = cold(load(), A)[-1]
-    assert abs(Answer(llm, A).recorder.rows[299] - plain).max() > 0.09
-    llm.prefix_cache.clear()
+    assert abs(adapted - plain).max() > 0.09
     assert abs(Answer(llm, A).recorder.rows[299] - plain).max() <= 0.01
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import random
 import threading
 import time
 from collections import Counter
@@ -25,11 +26,13 @@ from hypothesis.stateful import (
 )
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
+from llamaprefix.cache.deletions import Deletions
 from llamaprefix.engine import defrag, mirror
 from llamaprefix.engine.context import Engine
 from llamaprefix.scheduler import loop
 from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
 from llamaprefix.serve.settings import Settings
+from llamaprefix.store.disk import DiskTier
 from llamaprefix.testing import KINDS, tiny_model
 from tests.support import (
     EOS,
@@ -41,6 +44,8 @@ from tests.support import (
     Stock,
     cold,
     costing,
+    is_in_memory,
+    is_on_disk,
     looked_ahead,
     needs_free_idle_cells,
     text,
@@ -343,6 +348,70 @@ class SharingTraffic(Traffic):
         return manager.call(manager.state.tree.tops).get(namespace, [])
 
 
+class DeletingTraffic(SharingTraffic):
+    """Some chats have a secret, in tokens that no other text has. Once deleted, it stays so."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.secrets, self.deleted, self.rng = [], [], random.Random(SEEN["examples"])
+        SEEN["examples"] += 1  # they share the directory, so each has other secrets
+
+    @rule(
+        index=st.integers(0, 3),
+        n=numbers,
+        namespace=st.sampled_from(["", "b"]),
+        steps=st.sampled_from([1, 3, 11]),
+    )
+    def tell_a_secret(self, index, n, namespace, steps):
+        """Its stream stays open unless it takes all its steps."""
+        secret = self.rng.choices(range(128, 255), k=20 + n % 250)
+        prompt = self.chats[index][: n % 200] + secret
+        stream = self.llm.with_cache(namespace=namespace)(
+            prompt, max_tokens=10, stream=True, **GREEDY
+        )
+        self.streams.append(stream)
+        self.advance(stream, steps)
+        self.secrets.append((namespace, prompt, secret, stream))
+
+    @precondition(lambda self: self.secrets)
+    @rule(n=numbers, how=st.sampled_from(["forget", "forget", "clear"]))
+    def delete_a_secret(self, n, how):
+        namespace, prompt, secret, stream = self.secrets.pop(n % len(self.secrets))
+        cache = self.llm.with_cache(namespace=namespace).prefix_cache
+        matched = cache.lookup([*prompt, 1]).matched_tokens if not self.pins else 0
+        SEEN["deleted a part"] += 0 < matched < len(prompt) or not is_in_memory(self.llm, secret)
+        cache.forget(prompt) if how == "forget" else cache.clear()
+        self.deleted.append(secret)
+        self.deleted_text_is_nowhere()
+        if stream in self.streams:
+            with contextlib.suppress(PinError):
+                SEEN["deleted under a stream"] += next(stream, None) is not None
+
+    @precondition(lambda self: self.secrets)
+    @rule()
+    def let_all_expire(self):
+        """Reading on would be a use, so the secrets' streams end. The others stay open."""
+        for _, _, secret, stream in self.secrets:
+            stream.close()
+            self.deleted.append(secret)
+        self.secrets = []
+        self.wait_for_the_loop()
+        self.llm.prefix_cache.flush()
+        backend = self.llm._prefix_loaded.backend
+        with mock.patch.object(backend._expiry, "_ttl", 1e-9):
+            for _ in range(2):  # the first dates what has been used since the last
+                backend.manager.change(backend._expiry._sweep_memory)
+            backend._expiry._sweep_disk()
+        SEEN["expired"] += 1
+
+    @invariant()
+    def deleted_text_is_nowhere(self):
+        with self.llm._prefix_loaded.backend.manager.writer.alone():
+            for secret in self.deleted[-4:]:
+                assert not is_in_memory(self.llm, secret), "deleted text is in memory"
+                assert not is_on_disk(self.cache["directory"], secret), "deleted text is on disk"
+
+
 class ServedTraffic(Traffic):
     def make(self, cache, arguments):
         return Settings(str(self.path), arguments | {"n_gpu_layers": 0}, cache).load()
@@ -413,6 +482,29 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
     cache = {"directory": tmp_path, "shift": kind == "dense"}
     run(kind, SharingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
     assert SEEN["grafts"]
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", KINDS)
+def test_deleted_text_stays_gone_in_any_traffic(kind, tmp_path):
+    cache = {"directory": tmp_path, "disk": "3MB", "ram": 400_000, "ttl": 3600, "draft": True}
+    run(kind, DeletingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
+    assert SEEN["deleted a part"] and SEEN["deleted under a stream"] and SEEN["expired"]
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (Deletions, "overtook", lambda *_: False),
+        (DiskTier, "forget", lambda *_: 0),
+    ],
+    ids=["a stream stores on", "the disk is left out"],
+)
+def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(AssertionError, match="deleted text is"):
+        run("dense", DeletingTraffic, cache={"directory": tmp_path, "ttl": 3600})
 
 
 @needs_free_idle_cells

@@ -18,6 +18,7 @@ from tests.support import (
     QUIET,
     WAIT,
     Meter,
+    cold,
     stock,
     text,
     until,
@@ -214,3 +215,18 @@ def test_a_late_token_is_no_more_work_than_an_early_one(load, way):
 def test_an_overlong_prompt_is_measured_with_its_suffix(load):
     with pytest.raises(PromptError, match=r"\(\d+\) exceed context window of 256"):
         load(cache={"pool_tokens": 1024}, n_ctx=256)("Hi", suffix=words(1, 300))
+
+
+@pytest.mark.parametrize("as_ids", [False, True], ids=["text", "ids"])
+def test_an_echo_gives_each_token_its_own_logprob_on_a_model_without_a_bos(load, as_ids):
+    llm, tokens = load(logits_all=True), text(0, 20)
+    prompt = tokens if as_ids else bytes(tokens).decode()
+    choice = llm(prompt, max_tokens=3, echo=True, logprobs=1, temperature=0)["choices"][0]
+    whole = list(choice["text"].encode())
+    assert whole[:20] == tokens and "".join(choice["logprobs"]["tokens"]) == choice["text"]
+    expected = llm.logits_to_logprobs(cold(llm, whole))[range(22), whole[1:]]
+    first, *rest = choice["logprobs"]["token_logprobs"]
+    assert first is None and rest == pytest.approx(expected.tolist(), abs=0.02)
+    assert (
+        llm(prompt, max_tokens=3, echo=True, temperature=0)["choices"][0]["text"] == choice["text"]
+    )

@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix import PromptError, StateError
 from llamaprefix.testing import KINDS
-from tests.support import Chat, Meter, Recorder, ask, cold, needs_free_idle_cells, stock, text, user
+from tests.support import Chat, Meter, Recorder, ask, cold, stock, text, user
 
 PATCHES = 8
 
@@ -222,12 +222,12 @@ def test_sampling_straight_after_other_code_decoded_uses_its_logits(load):
     np.testing.assert_allclose(rows(llm.sample), cold(llm, [*text(0, 40), 65, 66])[-1:], atol=0.01)
 
 
-@needs_free_idle_cells
-def test_positions_added_to_another_requests_sequence_are_refused(load):
-    llm = load(flash_attn=True)
-    llm.with_cache(namespace="a").eval(text(0, 40))
+def test_positions_added_to_another_requests_sequence_are_refused(load, flash):
+    llm = load(flash_attn=flash)
     llm.eval(text(1, 40))
-    decode_image(llm.ctx, 1, 40)
+    ctx = llm.ctx
+    llm.with_cache(namespace="a").eval(text(0, 40))
+    decode_image(ctx, 1, 40)
     llm.n_tokens += PATCHES
     with pytest.raises(StateError, match="another request's tokens"):
         llm.eval([65])

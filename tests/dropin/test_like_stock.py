@@ -132,12 +132,15 @@ def test_logprobs_equal_cold_after_another_prompt(load, kind, echo):
         reply = llm(A, echo=echo, logprobs=1, temperature=0, max_tokens=5)
         return reply["choices"][0]["logprobs"]["token_logprobs"][echo:]
 
-    llm, expected = load(kind, logits_all=True), logprobs(stock(kind, logits_all=True))
+    # Without a BOS, stock's echo is off by one.
+    settings = {"logits_all": True, "kv_overrides": {"tokenizer.ggml.add_bos_token": True}}
+    llm, expected = load(kind, **settings), logprobs(stock(kind, **settings))
     for prompt in (A, B):
         llm(prompt)
     with Meter() as meter:
         np.testing.assert_allclose(logprobs(llm), expected, atol=0.01)
-    assert meter.decoded == (60 if echo else 1) + 4
+    is_cut_anywhere = kind in ("dense", "swa")  # then the BOS is reused
+    assert meter.decoded == (61 - is_cut_anywhere if echo else 1) + 4
 
 
 def test_echoed_logprobs_of_a_shared_context_are_computed_once(load):

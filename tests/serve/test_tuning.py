@@ -9,7 +9,8 @@ import llama_cpp
 import numpy as np
 import pytest
 
-from llamaprefix import StateError
+from llamaprefix import ConsistencyError, StateError
+from llamaprefix.dropin.attributes import raw_context
 from llamaprefix.engine import devices, layout
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.defrag import TAIL
@@ -59,7 +60,7 @@ def kernels(llm):
     seen = []
 
     def note(real, ctx, batch):
-        seen.append((batch.n_tokens, ctx == llm.ctx))
+        seen.append((batch.n_tokens, ctx == raw_context(llm)))
         return real(ctx, batch)
 
     with wrapped("llama_decode", note):
@@ -73,6 +74,18 @@ def test_a_long_prompt_takes_flash_attention_and_its_reply_and_next_turn_the_mir
         second = ask(llm, first.tokens + text(2, 29), 2)
     assert seen == [(300, True), (1, False), (1, False), (30, False), (1, False)]
     assert second.decoded == 30
+
+
+@pytest.mark.parametrize("loss", ["its end", "its middle"])
+def test_check_sees_what_the_mirror_has_lost_and_writes_nothing_back(served, loss):
+    llm = served()
+    ask(llm, text(1, 300), 20)
+    engine = engine_of(llm)
+    assert engine._pool.end(0) == 300 < engine.end(0)
+    memory = engine._mirror._memory
+    llama_cpp.llama_memory_seq_rm(memory, 0, *((310, -1) if loss == "its end" else (100, 101)))
+    with pytest.raises(ConsistencyError):
+        llm.prefix_cache.check()
 
 
 def test_a_short_chat_stays_in_the_pool(served):

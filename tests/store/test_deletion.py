@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 from llamaprefix import CacheConfig, ConfigError
+from llamaprefix.store.index import Index
 from llamaprefix.testing import KINDS
 from tests.cli.test_store_commands import run
-from tests.support import Recorder, ask, is_on_disk, text, until, words
+from tests.support import Meter, Recorder, ask, is_on_disk, text, until, words
 
 SECRET, OTHER = text(1, 300), text(2, 300)
 VARIANTS = [{}, {"flash_attn": True}, {"weights": 1}, {"kind": "hybrid"}]
@@ -185,3 +186,75 @@ def test_state_under_other_settings_is_pointed_out(start, folder, caplog, is_old
     assert not caplog.text
     start(flash_attn=True, type_k=8)
     assert "flash_attn is False there and True here; type_k is 1 there and 8 here" in caplog.text
+
+
+@pytest.mark.parametrize("hours", [24, -24], ids=["ahead", "behind"])
+def test_ttl_holds_after_a_write_while_the_clock_was_wrong(start, folder, monkeypatch, hours):
+    real = time.time_ns
+    with monkeypatch.context() as patch, contextlib.closing(start()) as llm:
+        patch.setattr(time, "time_ns", lambda: real() + hours * 3600 * 10**9)
+        ask(llm, SECRET)
+    llm = start(cache={"ttl": 1})
+    ask(llm, OTHER)
+    assert llm.prefix_cache.flush() and is_on_disk(folder, OTHER)
+    until(lambda: not list(folder.rglob("*.state")), seconds=30)
+
+
+def test_a_clock_that_is_set_back_makes_nothing_younger(start, folder, monkeypatch):
+    llm, real = start(cache={"ttl": 30}), time.time_ns
+    ask(llm, SECRET)
+    assert llm.prefix_cache.flush()
+    with contextlib.closing(sqlite3.connect(folder / "index.sqlite3")) as db, db:
+        db.execute("UPDATE objects SET used = used - ?", [28 * 10**9])
+    monkeypatch.setattr(time, "time_ns", lambda: real() - 3600 * 10**9)
+    until(lambda: not list(folder.rglob("*.state")), seconds=20)
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_shared_pin_that_tenants_use_does_not_expire_on_disk(start, folder, kind):
+    llm, pin = start(kind, {"ttl": 2}), text(3, 300)
+    llm.prefix_cache.pin(pin, shared=True)
+    ask(llm, SECRET)
+    assert llm.prefix_cache.flush()
+    while llm.prefix_cache.lookup(SECRET).matched_tokens:
+        llm.with_cache(namespace="ann")(pin + OTHER[:20], max_tokens=1)
+        time.sleep(0.05)
+    llm.close()
+    later = start(kind)
+    with Meter() as meter:
+        later.prefix_cache.pin(pin, shared=True)
+    assert meter.decoded == 0
+
+
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_question_expires_though_the_start_of_its_block_is_in_use(start, folder, kind):
+    llm, rules = start(kind, {"ttl": 2}), text(3, 100)
+    ask(llm, rules + SECRET)
+    assert llm.prefix_cache.flush()
+
+    def is_gone():
+        llm(rules + OTHER, max_tokens=1)
+        time.sleep(0.05)
+        with llm._prefix_frames.backend.manager.writer.alone():
+            return not is_on_disk(folder, SECRET)
+
+    until(is_gone, seconds=30)
+    llm.close()
+    assert ask(start(kind), rules + OTHER).decoded == 1
+
+
+@pytest.mark.parametrize("code", ["INTERRUPT", "PROTOCOL", "SCHEMA", "ERROR", "AUTH"])
+def test_an_error_that_is_not_damage_empties_nothing(start, monkeypatch, code):
+    with contextlib.closing(start()) as llm:
+        ask(llm, SECRET)
+
+    def fail(*_):
+        error = sqlite3.OperationalError("it did not go through")
+        error.sqlite_errorname = f"SQLITE_{code}"
+        raise error
+
+    llm = start()
+    with monkeypatch.context() as patch:
+        patch.setattr(Index, "chain", fail)
+        assert llm.prefix_cache.lookup(SECRET).cached_tokens == 0
+    assert ask(llm, SECRET).decoded == 1

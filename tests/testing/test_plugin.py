@@ -7,6 +7,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from llamaprefix import ConfigError
+from llamaprefix.dropin.attributes import raw_context
 from llamaprefix.testing import KINDS, assert_decodes_at_most, assert_equals_cold
 from tests.support import EOS, stock, system, text, user, words
 
@@ -69,8 +70,8 @@ def test_a_failure_tells_replies_from_prompts(tiny_llama):
 def test_a_wrong_answer_fails_with_the_report(tiny_llama):
     llm = tiny_llama
     llm(text(1, 50), max_tokens=1)
-    memory = api.llama_get_memory(llm.ctx)
-    api.llama_memory_seq_rm(memory, 0, 10, 40)  # which no position shows
+    memory = api.llama_get_memory(raw_context(llm))
+    api.llama_memory_seq_rm(memory, 0, 10, 40)  # behind the cache's back
     with pytest.raises(AssertionError, match=r"(?s)differ from cold.*Reused 50 of 60"):  # noqa: SIM117
         with assert_equals_cold(llm):
             llm(text(1, 60), max_tokens=1)
