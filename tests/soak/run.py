@@ -1,26 +1,45 @@
-"""One server's soak: a few short lives on one directory, and then a long one that is measured."""
+"""One directory's soak: a few short lives of `llamaprefix serve`, then a long one, measured.
+
+The long one runs in this process, so that users can also call its model directly.
+"""
 
 import contextlib
+import logging
+import socket
 import statistics
 import tempfile
+import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
+import uvicorn
 
+from llamaprefix.serve.app import make_app
+from llamaprefix.serve.gate import Rules
+from llamaprefix.serve.service import LocalService
+from llamaprefix.serve.settings import Settings
 from llamaprefix.store import upkeep
 from llamaprefix.store.directory import Directory
 from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
-from tests.soak.users import Oracle, Users
+from tests.soak.users import DirectUsers, Oracle, Users
 
 KINDS = {"dense": "dense", "hybrid": "qwen35"}  # a hybrid that can take a draft back
-CONNECTIONS, WINDOWS = 3, 20
-LIVES = (0.02, 0.02, 0.02, 0.02, 0.02, 0.9)  # shares of the operations; every second is killed
-START_UP = ("On the CPU", "Note:", "Serving", "llama_context", "--shared-prompt would")
+RAM, CONNECTIONS, SHORT_LIVES, WINDOWS = "4MB", 3, 5, 24
+SHORT_SHARE, HTTP_SHARE = 0.02, 0.09  # of the operations: in all short lives; in the long one
+ADVICE = ("On the CPU", "Note:", "Serving", "llama_context", "--shared-prompt", "keeps missing")
 # The most that the last third of the long life may differ from its second sixth, as a factor.
-LEVEL = {"memory, MB": 1.1, "threads": 1.5, "CPU for an operation, ms": 1.25, "share drafted": 2}
+LEVEL = {
+    "memory, MB": 1.1,
+    "threads": 1.5,
+    "CPU for an operation, ms": 1.25,
+    "drafted for a reply": 2,
+}
 
 
 def soak(kind, operations, seed, on_window=lambda figures: None):
@@ -29,55 +48,81 @@ def soak(kind, operations, seed, on_window=lambda figures: None):
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         oracle = stack.enter_context(contextlib.closing(Oracle(model)))
-        threads = stack.enter_context(ThreadPoolExecutor(CONNECTIONS))
-        groups = [Users(f"{seed}.{n}", oracle, directory) for n in range(CONNECTIONS)]
+        threads = stack.enter_context(ThreadPoolExecutor(CONNECTIONS + 1))
+        remote = [Users(f"{seed}.{n}", oracle, directory) for n in range(CONNECTIONS)]
+        direct = DirectUsers(f"{seed}.direct", oracle, directory)
 
-        def drive(server, count):
-            each = -(-count // CONNECTIONS)
-            for future in [threads.submit(group.run, server.port, each) for group in groups]:
+        def drive(server, over_http, directly=0):
+            counts = dict.fromkeys(remote, over_http / CONNECTIONS) | {direct: directly}
+            for future in [threads.submit(each.run, server, n) for each, n in counts.items()]:
                 future.result()
-            return each * CONNECTIONS
 
-        options = "--directory", directory, "--ram", "4MB", "--no-log-requests"
-        for number, share in enumerate(LIVES):
+        def totals():
+            return sum((each.totals for each in (*remote, direct)), Counter())
+
+        options = "--directory", directory, "--ram", RAM, "--no-log-requests"
+        for number in range(SHORT_LIVES):
             with serving(*options, model=model) as server:
                 try:
-                    if share < max(LIVES):
-                        drive(server, round(share * operations))
-                    else:
-                        for _ in range(WINDOWS):
-                            windows.append(_measured(server, drive, share * operations / WINDOWS))
-                            on_window(windows[-1])
+                    drive(server, operations * SHORT_SHARE / SHORT_LIVES)
                 finally:
-                    lines = server.log.splitlines()
-                    told = [line for line in lines if not any(map(line.__contains__, START_UP))]
-                    assert not told, "\n".join(told[:60])
+                    _assert_only_advice(server.log.splitlines())
                 if number % 2 == 0:
                     server.process.kill()
+        with _in_this_process(model, directory) as server:
+            each = operations / WINDOWS
+            for _ in range(WINDOWS):
+                with _measuring(server.llm, totals) as figures:
+                    drive(server, each * HTTP_SHARE, each * (1 - HTTP_SHARE - SHORT_SHARE))
+                windows.append(figures)
+                on_window(figures)
+            server.llm.prefix_cache.check()
         store = Directory(directory, heals=False)
         assert not upkeep.damaged(store, iter)
         with store.writing() as index:
             assert not store.sweep(index), "a file has no row"
-    totals = sum((group.totals for group in groups), Counter(restarts=len(LIVES) - 1))
-    return totals, windows
+        return totals() + Counter(restarts=SHORT_LIVES), windows
 
 
-def _measured(server, drive, count):
-    process = psutil.Process(server.process.pid)
+@contextlib.contextmanager
+def _in_this_process(model, directory):
+    settings = Settings(str(model), {"n_threads": 1}, {"directory": directory, "ram": RAM})
+    told = BufferingHandler(10**6)
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: _assert_only_advice(map(told.format, told.buffer)))
+        logging.root.addHandler(told)
+        stack.callback(logging.root.removeHandler, told)
+        llm = stack.enter_context(contextlib.closing(settings.load()))
+        app = make_app(LocalService(llm, 0), Rules(max_body=settings.max_body, is_local=True))
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        port = listener.getsockname()[1]
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(setattr, server, "should_exit", True)
+        yield SimpleNamespace(llm=llm, port=port)
 
+
+def _assert_only_advice(lines):
+    faults = [line for line in lines if not any(map(line.__contains__, ADVICE))]
+    assert not faults, "\n".join(faults[:60])
+
+
+@contextlib.contextmanager
+def _measuring(llm, totals):
     def counts():
-        replies = server.metric("tokens_total", kind="completion")
-        return sum(process.cpu_times()[:2]), server.metric("cache_draft_tokens_total"), replies
+        drafted = llm.prefix_cache.stats().draft_tokens
+        return time.process_time(), totals()["operations"], drafted, totals()["generations"]
 
-    before = counts()
-    done = drive(server, round(count))
-    seconds, drafted, replies = (new - old for new, old in zip(counts(), before, strict=True))
-    return {
-        "memory, MB": process.memory_info().rss / 1e6,
-        "threads": process.num_threads(),
-        "CPU for an operation, ms": 1000 * seconds / done,
-        "share drafted": drafted / max(1, replies),
-    }
+    before, figures = counts(), {}
+    yield figures
+    seconds, done, drafted, replies = (new - old for new, old in zip(counts(), before, strict=True))
+    figures["memory, MB"] = psutil.Process().memory_info().rss / 1e6
+    figures["threads"] = psutil.Process().num_threads()
+    figures["CPU for an operation, ms"] = 1000 * seconds / done
+    figures["drafted for a reply"] = drafted / max(1, replies)
 
 
 def early_and_late(windows):
@@ -88,9 +133,10 @@ def early_and_late(windows):
 
 
 def drifting(windows):
-    """The figures that did not stay level. Only the share drafted may not fall either."""
+    """The figures that did not stay level. The tokens drafted may not fall either."""
     return [
         name
         for name, (early, late) in early_and_late(windows).items()
-        if late > early * LEVEL[name] or (name == "share drafted" and late < early / LEVEL[name])
+        if late > early * LEVEL[name]
+        or (name == "drafted for a reply" and late < early / LEVEL[name])
     ]

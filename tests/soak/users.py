@@ -9,25 +9,16 @@ from collections import Counter
 
 import numpy as np
 
+from llamaprefix import ChatHandler
+from llamaprefix.serve.users import salt_of_user
 from llamaprefix.store.directory import FOLDER
 from tests.support import EOS, QUIET, TOLERANCE, WAIT, Stock, is_on_disk, system, user, words
 
 RULES = [words(seed, length) for seed, length in enumerate((40, 150, 300))]
 LONGEST_CHAT, MOST_CHATS = 900, 4  # characters; of one user
 CHECKED_SHARE = 0.05  # of the replies on Chat Completions
-WEIGHTS = {
-    "turn": 70,
-    "edit": 12,
-    "regenerate": 18,
-    "hang_up": 10,
-    "forget": 8,
-    "clear": 1,
-    "warm": 10,
-    "pin": 2,
-    "look_up": 430,
-    "count_tokens": 430,
-    "watch": 1,
-}
+WEIGHTS = {"turn": 70, "edit": 12, "regenerate": 18, "hang_up": 10, "forget": 8, "clear": 1}
+WEIGHTS |= {"warm": 10, "pin": 2}
 
 
 class Oracle:
@@ -55,18 +46,21 @@ class Oracle:
 class Users:
     """A few users on one connection, so that each does one thing at a time."""
 
+    weights = WEIGHTS | {"look_up": 60, "count_tokens": 60, "watch": 1}
+
     def __init__(self, seed, oracle, directory):
         self.totals = Counter()
         self._rng, self._oracle, self._directory = random.Random(seed), oracle, directory
         self._chats = {f"{seed}-{number}": [] for number in range(4)}
-        self._http = None
+        self._server = self._http = None
 
-    def run(self, port, operations):
-        self._http = http.client.HTTPConnection("127.0.0.1", port, WAIT)
+    def run(self, server, operations):
+        self._server = server
+        self._http = http.client.HTTPConnection("127.0.0.1", server.port, WAIT)
         goal = self.totals["operations"] + operations
         with contextlib.closing(self._http):
             while self.totals["operations"] < goal:
-                (action,) = self._rng.choices(list(WEIGHTS), WEIGHTS.values())
+                (action,) = self._rng.choices(list(self.weights), self.weights.values())
                 name = self._rng.choice(list(self._chats))
                 getattr(self, action)(name, self._chat_of(name))
 
@@ -156,10 +150,13 @@ class Users:
         body |= {"user": name, "logprobs": is_checked}
         choice = self._post("/v1/chat/completions", body)["choices"][0]
         if is_checked:
-            prompt = self._post("/tokenize", {"messages": chat, "user": name})["tokens"]
-            self._oracle.check(prompt, choice["logprobs"]["content"])
-            self.totals["replies checked against cold"] += 1
+            self._check_reply(name, chat, choice)
         return choice["message"]["content"]
+
+    def _check_reply(self, name, chat, choice):
+        prompt = self._post("/tokenize", {"messages": chat, "user": name})["tokens"]
+        self._oracle.check(prompt, choice["logprobs"]["content"])
+        self.totals["replies checked against cold"] += 1
 
     def _streamed(self, body):
         *events, last, _ = self._send("/v1/chat/completions", body).read().decode().split("\n\n")
@@ -179,9 +176,52 @@ class Users:
         return json.load(self._send(path, body))
 
     def _send(self, path, body=None):
-        self.totals["operations"] += 1
+        self.totals.update(["operations", "requests over HTTP"])
         headers = {"Content-Type": "application/json"}
         self._http.request("POST" if body else "GET", path, body and json.dumps(body), headers)
         reply = self._http.getresponse()
         assert reply.status == 200, f"{path}: {reply.status} {reply.read()}"
         return reply
+
+
+class DirectUsers(Users):
+    """The same users, who call the server's own model without HTTP, which is quicker."""
+
+    weights = WEIGHTS | {"look_up": 700, "count_tokens": 900}
+
+    def hang_up(self, name, chat):
+        body = {"max_tokens": 200, "stream": True, "logit_bias": {EOS: -100}}
+        with contextlib.closing(self._view(name).create_chat_completion(chat, **body)) as stream:
+            next(stream)
+            self.totals.update(["generations", "disconnects"])
+            if self._rng.random() < 0.2:
+                self.forget(name, chat)
+                next(stream)
+
+    def pin(self, name, chat):
+        self._view(name).prefix_cache.pin(chat[:1]).release()
+
+    def _reply(self, name, chat):
+        body = {"temperature": self._rng.choice([0, 0, 0.8]), "logit_bias": {EOS: -100}}
+        is_checked = self._rng.random() < CHECKED_SHARE
+        body |= {"max_tokens": self._rng.randint(1, 24), "logprobs": is_checked}
+        choice = self._view(name).create_chat_completion(chat, **body)["choices"][0]
+        self.totals["generations"] += 1
+        if is_checked:
+            self._check_reply(name, chat, choice)
+        return choice["message"]["content"]
+
+    def _post(self, path, body):
+        llm, chat = self._view(body["user"]), body.get("messages")
+        if path == "/tokenize":
+            tokens = llm._renderer().whole(chat, None)
+            return {"tokens": tokens, "count": len(tokens)}
+        result = getattr(llm.prefix_cache, path.removeprefix("/cache/"))(*[chat] * bool(chat))
+        counts = ("cached_tokens", "matched_tokens", "prompt_tokens")
+        return {name: getattr(result, name, None) for name in counts}
+
+    def _view(self, name):
+        self.totals["operations"] += 1
+        llm = self._server.llm.with_cache(namespace=salt_of_user(name))
+        llm.chat_handler = ChatHandler()
+        return llm
