@@ -192,12 +192,16 @@ class KVCacheManager:
 
     def verify_weights(self) -> None:
         """Before a prompt: drop what other weights than today's made. Any thread may call this."""
+        self.verify_files()
+        if self.guard is not None:
+            self.change(self.guard.check_weights)
+
+    def verify_files(self) -> None:
+        """The part of `verify_weights` that leaves other code's cells alone."""
         if (weights := self._weights) is not None and weights.have_changed():
             self.change(lambda _: self._note_new_files(weights), trusts_engine=False)
             if self.writer is not None and not weights.rehash(self.writer.disk.directory):
                 log.warning("the model's file has changed, so the directory is not used")
-        if self.guard is not None:
-            self.change(self.guard.check_weights)
 
     def verify_adapters(self) -> None:
         """Before a step: an adapter may have been set in the middle of a request."""

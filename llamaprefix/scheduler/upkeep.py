@@ -114,7 +114,7 @@ def flush(loop: EngineLoop) -> bool:
     manager, writer = loop.manager, loop.manager.writer
     if writer is None:
         return manager.call(lambda: True)
-    manager.verify_weights()
+    manager.verify_files()
     for _ in range(2):  # the first pass may find the store damaged, and start it again
         manager.call(lambda: None)  # copies what finished requests have left
         writer.write()

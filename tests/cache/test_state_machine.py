@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import os
 import random
+import tempfile
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import llama_cpp
@@ -57,6 +59,7 @@ from tests.support import (
 )
 
 N_CTX = 512
+SECRETS = range(128, 255)
 GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
 Q8 = llama_cpp.GGML_TYPE_Q8_0
 SETTINGS = settings(
@@ -114,6 +117,9 @@ class Traffic(RuleBasedStateMachine):
         n_batch=st.sampled_from([512, 48]),
     )
     def load(self, ram, pool, n_batch):
+        self.start_up(ram, pool, n_batch)
+
+    def start_up(self, ram, pool, n_batch):
         cache = {"ram": ram, "pool_tokens": pool, **self.cache}
         self.llm = self.make(cache, {"n_ctx": N_CTX, "n_batch": n_batch, **QUIET, **self.settings})
         self.llm._prefix_loaded.backend.witnesses.append(self.witness)
@@ -285,9 +291,8 @@ class Traffic(RuleBasedStateMachine):
     def forget(self, index, n):
         prefix = self.chats[index][: 1 + n % 200]
         self.llm.prefix_cache.forget(prefix)
-        assert self.llm.prefix_cache.lookup([*prefix, 1]).cached_tokens < len(prefix) or (
-            self.cache.get("shift")
-        )
+        cached = self.llm.prefix_cache.lookup([*prefix, 1]).cached_tokens
+        assert cached < len(prefix), "deleted text is found"
 
     @rule(edit=edits)
     def look_up(self, edit):
@@ -351,50 +356,45 @@ class SharingTraffic(Traffic):
 class DeletingTraffic(SharingTraffic):
     """Some chats have a secret, in tokens that no other text has. Once deleted, it stays so."""
 
-    def __init__(self, *arguments, **options):
-        super().__init__(*arguments, **options)
-        self.secrets, self.deleted, self.rng = [], [], random.Random(SEEN["examples"])
-        SEEN["examples"] += 1  # they share the directory, so each has other secrets
+    def __init__(self, kind, cache, **settings):
+        directory = Path(tempfile.mkdtemp(dir=cache["directory"]))
+        super().__init__(kind, cache | {"directory": directory, "ttl": 3600}, **settings)
+        self.deleted, self.rng = [], random.Random(0)
+
+    @initialize(n=numbers)
+    def load(self, n):
+        self.start_up(ram=250_000, pool=None, n_batch=48)
+        for how in ("forget", "clear", "expire"):
+            self.secret(n, how, self.rng.choice(["", "b"]), self.rng.choice([2, 11]))
+        for in_a_worker in (False, True):
+            self.interrupted_request((0, "grow", n), {}, {"in_a_worker": in_a_worker}, 40, True)
 
     @rule(
-        index=st.integers(0, 3),
         n=numbers,
+        how=st.sampled_from(["forget", "forget", "clear", "expire"]),
         namespace=st.sampled_from(["", "b"]),
-        steps=st.sampled_from([1, 3, 11]),
+        steps=st.sampled_from([2, 11]),
     )
-    def tell_a_secret(self, index, n, namespace, steps):
-        """Its stream stays open unless it takes all its steps."""
-        secret = self.rng.choices(range(128, 255), k=20 + n % 250)
-        prompt = self.chats[index][: n % 200] + secret
-        stream = self.llm.with_cache(namespace=namespace)(
-            prompt, max_tokens=10, stream=True, **GREEDY
-        )
-        self.streams.append(stream)
+    def secret(self, n, how, namespace, steps):
+        """Tell one, let other requests push it out, and delete it. Its stream may stay open."""
+        llm, secret = self.llm.with_cache(namespace=namespace), self.rng.choices(SECRETS, k=300)
+        prompt = self.chats[n % 4][: n % 150] + secret
+        self.streams.append(stream := llm(prompt, max_tokens=10, stream=True, **GREEDY))
         self.advance(stream, steps)
-        self.secrets.append((namespace, prompt, secret, stream))
-
-    @precondition(lambda self: self.secrets)
-    @rule(n=numbers, how=st.sampled_from(["forget", "forget", "clear"]))
-    def delete_a_secret(self, n, how):
-        namespace, prompt, secret, stream = self.secrets.pop(n % len(self.secrets))
-        cache = self.llm.with_cache(namespace=namespace).prefix_cache
-        matched = cache.lookup([*prompt, 1]).matched_tokens if not self.pins else 0
-        SEEN["deleted a part"] += 0 < matched < len(prompt) or not is_in_memory(self.llm, secret)
-        cache.forget(prompt) if how == "forget" else cache.clear()
+        self.request((n % 4, "grow", n), {}, {}, 2)
+        SEEN["deleted what was evicted"] += not is_in_memory(self.llm, secret[-20:])
+        if how == "expire":
+            stream.close()  # reading on would be a use
+            self.let_all_expire()
+        else:
+            llm.prefix_cache.forget(prompt) if how == "forget" else llm.prefix_cache.clear()
         self.deleted.append(secret)
         self.deleted_text_is_nowhere()
-        if stream in self.streams:
-            with contextlib.suppress(PinError):
-                SEEN["deleted under a stream"] += next(stream, None) is not None
+        with contextlib.suppress(PinError):
+            SEEN["deleted under a stream"] += bool(list(stream))
+        self.deleted_text_is_nowhere()
 
-    @precondition(lambda self: self.secrets)
-    @rule()
     def let_all_expire(self):
-        """Reading on would be a use, so the secrets' streams end. The others stay open."""
-        for _, _, secret, stream in self.secrets:
-            stream.close()
-            self.deleted.append(secret)
-        self.secrets = []
         self.wait_for_the_loop()
         self.llm.prefix_cache.flush()
         backend = self.llm._prefix_loaded.backend
@@ -402,7 +402,6 @@ class DeletingTraffic(SharingTraffic):
             for _ in range(2):  # the first dates what has been used since the last
                 backend.manager.change(backend._expiry._sweep_memory)
             backend._expiry._sweep_disk()
-        SEEN["expired"] += 1
 
     @invariant()
     def deleted_text_is_nowhere(self):
@@ -487,9 +486,9 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", KINDS)
 def test_deleted_text_stays_gone_in_any_traffic(kind, tmp_path):
-    cache = {"directory": tmp_path, "disk": "3MB", "ram": 400_000, "ttl": 3600, "draft": True}
+    cache = {"directory": tmp_path, "disk": "3MB", "draft": True}
     run(kind, DeletingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
-    assert SEEN["deleted a part"] and SEEN["deleted under a stream"] and SEEN["expired"]
+    assert SEEN["deleted what was evicted"] and SEEN["deleted under a stream"]
 
 
 @pytest.mark.heals
@@ -504,7 +503,7 @@ def test_deleted_text_stays_gone_in_any_traffic(kind, tmp_path):
 def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError, match="deleted text is"):
-        run("dense", DeletingTraffic, cache={"directory": tmp_path, "ttl": 3600})
+        run("dense", DeletingTraffic, cache={"directory": tmp_path})
 
 
 @needs_free_idle_cells

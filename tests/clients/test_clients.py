@@ -71,6 +71,37 @@ for turn in range(2):
         chat += [dict(role="assistant", content="Yes."), user("And then?")]
 print(json.dumps(decoded))
 """
+GUIDANCE = """
+import json, sys
+import guidance, llama_cpp, llamaprefix
+from tests.support import QUIET, words
+
+def story(llm, between):
+    texts = []
+    for seed in range(10):
+        texts.append(llm(words(seed % 2, 300), max_tokens=3, temperature=0)["choices"][0]["text"])
+        lm = guidance.models.LlamaCpp(llm, echo=False) + words(seed, 200)
+        for _ in range(2):
+            lm += guidance.gen("text", max_tokens=8, temperature=0)
+            texts.append(lm["text"])
+            between()
+    return texts
+
+model, directory = sys.argv[1:]
+ours = llamaprefix.Llama(model, n_ctx=1024, prefix_cache={"directory": directory}, **QUIET)
+theirs = llama_cpp.Llama(model, n_ctx=1024, **QUIET)
+texts = story(ours, ours.prefix_cache.flush), story(theirs, lambda: None)
+print(json.dumps([*texts, ours.prefix_cache.stats().cached_tokens]))
+"""
+
+
+def test_guidance_drives_the_context_beside_the_cache_as_it_does_stocks(request, tmp_path):
+    optional("guidance", load=False)
+    command = [sys.executable, "-c", GUIDANCE, tiny_model(), tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=request.config.rootpath)
+    assert result.returncode == 0, result.stderr
+    ours, theirs, cached = json.loads(result.stdout.splitlines()[-1])
+    assert ours == theirs and cached == 8 * 299
 
 
 @pytest.mark.parametrize("module", PROGRAMS)
