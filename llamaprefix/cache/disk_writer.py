@@ -109,7 +109,7 @@ class DiskWriter:
         with self._writing:
             while self._parcels:
                 parcel = self._parcels[0]
-                if parcel.is_withdrawn or self._weights.have_changed():
+                if self._weights.have_changed() or parcel.is_withdrawn:
                     self._parcels.popleft()
                     self._n_done += 1
                     continue

@@ -37,7 +37,7 @@ class Expiry:
         self._forget_text = forget_text
         self._request = self._step = 0  # the latest, as of the last sweep
         self._text_since = time.monotonic()
-        self._clock_offset = _clock_offset()
+        self._clock_offset = deletion.clock_offset()
         self._sweep_disk()
         self.after_fork()
         forking.reset_after_fork(self)
@@ -92,12 +92,7 @@ class Expiry:
     def _sweep_disk(self) -> None:
         if (writer := self._manager.writer) is not None:
             with contextlib.suppress(StoreError), writer.alone() as disk:
-                offset = _clock_offset()
+                offset = deletion.clock_offset()
                 fall = self._clock_offset - offset
                 deletion.expire(disk.directory, self._ttl, _PATIENCE, fall * (fall > _LEAST_JUMP))
                 self._clock_offset = offset
-
-
-def _clock_offset() -> float:
-    """It falls when the wall clock, which dates the disk's state, is set back."""
-    return time.time_ns() / 1e9 - time.monotonic()

@@ -6,8 +6,6 @@ written out, so that nothing on its way there can undo the deletion, and the dis
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from llamaprefix.cache.executor import Executor
@@ -23,16 +21,20 @@ def forget(manager: KVCacheManager, namespace: str, target: Target) -> int:
     """Remove the target's paths and pins. Returns how many tokens went."""
 
     def ends() -> dict[Span, list[Tokens]]:
-        spans = _spans_of(manager.executor, namespace)
+        spans = _spans_of(manager.executor, {namespace})
         leaves = (span for span in spans if not _continuations(span))
         return {leaf: [span.tokens for span in leaf.path()] for leaf in leaves}
 
     def held(path: Tokens, graft: int) -> int:
         return manager.read(lambda: manager.state.tree.match(namespace, path, (), graft).length)
 
+    def from_memory(executor: Executor) -> int:
+        manager.deletions.note_namespace(namespace)
+        return _from_memory(manager, {namespace}, target, known)
+
     # Reading every path takes time, so it is done without the lock.
     known = {leaf: target(np.concatenate(parts)) for leaf, parts in manager.read(ends).items()}
-    removed = manager.change(lambda _: _from_memory(manager, namespace, target, known))
+    removed = manager.change(from_memory)
     if manager.writer is None:
         return removed
     shared = [each.tokens for each in manager.read(manager.pins.all) if each.namespace == SHARED]
@@ -42,7 +44,12 @@ def forget(manager: KVCacheManager, namespace: str, target: Target) -> int:
 
 def clear_namespace(manager: KVCacheManager, namespace: str) -> int:
     """Returns how many tokens went."""
-    removed = manager.change(lambda _: _from_memory(manager, namespace, _everything, {}))
+
+    def from_memory(executor: Executor) -> int:
+        manager.deletions.note_namespace(namespace)
+        return _from_memory(manager, {namespace}, _everything, {})
+
+    removed = manager.change(from_memory)
     if manager.writer is None:
         return removed
     with manager.writer.paused(lambda each: each == namespace) as disk:
@@ -59,8 +66,7 @@ def clear_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
         manager.deletions.note_tenant(tenant)
         known = {*executor.tree.tops(), *(pinned.namespace for pinned in manager.pins.all())}
         known.update(manager.history.namespaces() if manager.history else ())
-        own = {*filter(is_its, known), f"{tenant}/"}
-        return sum(_from_memory(manager, each, _everything, {}) for each in own)
+        return _from_memory(manager, {*filter(is_its, known), f"{tenant}/"}, _everything, {})
 
     removed = manager.change(from_memory)
     if manager.writer is None:
@@ -90,16 +96,18 @@ def _everything(path: Tokens) -> Overlap:
 
 
 def _from_memory(
-    manager: KVCacheManager, namespace: str, target: Target, known: dict[Span, Overlap]
+    manager: KVCacheManager, namespaces: set[str], target: Target, known: dict[Span, Overlap]
 ) -> int:
     """`known` has what the target says of some paths, by their last spans."""
     executor = manager.executor
-    manager.deletions.note_namespace(namespace)
-    manager.reporter.note_forgetting(namespace)
-    pins = (each for each in manager.pins.all() if each.namespace == namespace)
+    for namespace in namespaces:
+        manager.reporter.note_forgetting(namespace)
+        if manager.history is not None:  # it doesn't know which chat a text is of
+            manager.history.forget(namespace)
+    pins = (each for each in manager.pins.all() if each.namespace in namespaces)
     manager.pins.drop(executor, [each for each in pins if target(each.tokens) is Overlap.WHOLE])
 
-    spans = list(_spans_of(executor, namespace))
+    spans = _spans_of(executor, namespaces)
     before = sum(len(span.tokens) for span in spans)
     leaving: set[Span] = set()
     for span in reversed(spans):  # children first
@@ -108,12 +116,10 @@ def _from_memory(
     for top in [span for span in spans if span in leaving and span.parent not in leaving]:
         if not top.removed:
             executor.discard(top)
-    executor.trim_blocks(list(_spans_of(executor, namespace)))
+    executor.trim_blocks(_spans_of(executor, namespaces))
     if manager.recent_chats is not None:
         manager.recent_chats.purge()
-    if manager.history is not None:  # it doesn't know whose text is whose
-        manager.history.forget(namespace)
-    return before - sum(len(span.tokens) for span in _spans_of(executor, namespace))
+    return before - sum(len(span.tokens) for span in _spans_of(executor, namespaces))
 
 
 def _goes(span: Span, leaving: set[Span], target: Target, known: dict[Span, Overlap]) -> bool:
@@ -137,7 +143,8 @@ def _continuations(span: Span) -> list[Span]:
     return [child for child in children if child.key >= 0 and child.namespace == span.namespace]
 
 
-def _spans_of(executor: Executor, namespace: str) -> Iterator[Span]:
+def _spans_of(executor: Executor, namespaces: set[str]) -> list[Span]:
     """Parents first."""
-    tops = executor.tree.tops().get(namespace, ())
-    return (span for top in tops for span in top.subtree() if span.namespace == namespace)
+    tops = executor.tree.tops()
+    below = (span for each in namespaces for top in tops.get(each, ()) for span in top.subtree())
+    return [span for span in below if span.namespace in namespaces]

@@ -200,7 +200,7 @@ class KVCacheManager:
         """The part of `verify_weights` that leaves other code's cells alone."""
         if (weights := self._weights) is not None and weights.have_changed():
             self.change(lambda _: self._note_new_files(weights), trusts_engine=False)
-            if self.writer is not None and not weights.rehash(self.writer.disk.directory):
+            if self.writer is not None and not weights.rehash():
                 log.warning("the model's file has changed, so the directory is not used")
 
     def verify_adapters(self) -> None:
@@ -379,7 +379,9 @@ class KVCacheManager:
         if self._was_cut_short:
             self._audit_or_empty()
         branches = self.state.branches
-        self.disowned_from = branches[0].owner if 0 in branches else None
+        self.disowned_from = (
+            branches[0].owner if 0 in branches and not self._was_cut_short else None
+        )
         was_cut_short, self._was_cut_short = self._was_cut_short, True
         for branch in list(branches.values()):
             self.state.close(branch)
@@ -457,10 +459,10 @@ class KVCacheManager:
 
     def _note_new_files(self, weights: WeightFiles) -> None:
         if weights.have_changed():  # else another thread has just been here
+            if self.writer is not None:  # first, since the change is all that holds it back
+                self.writer.withdraw(lambda namespace: True)
             weights.note_change()
             self.note_new_weights()
-            if self.writer is not None:
-                self.writer.withdraw(lambda namespace: True)
 
     def _collect_for_disk(self) -> None:
         """Entering is enough to copy what has just finished. What found the queue full waits."""

@@ -10,7 +10,7 @@ from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat import probes
-from llamaprefix.chat.escaping import Escaper, markers_of
+from llamaprefix.chat.escaping import FLAG, Escaper, markers_of
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.formats import Format
 from llamaprefix.chat.grammar import ReplyGrammar
@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 _UNFINISHED = "zqunfinished"  # shows where a message that is to be continued ends in the prompt
+_EVERY_ROLE = [
+    probes.said("system", probes.RULES),
+    *probes.answered(probes.calling(reasoning_content=probes.THOUGHT)),
+]
 
 
 class Dialect:
@@ -44,7 +48,7 @@ class Dialect:
         self._has_tools = bool(learnt.forms)
         self.syntax = learnt if self._has_tools else with_json_calls(learnt)
         self._model = llm._model
-        written = fill.source + self.template.probe(probes.answered(probes.calling()))
+        written = fill.source + self.template.probe(_EVERY_ROLE)
         self.escaper = Escaper(markers_of(self._model.vocab, written))
         # A control token has no text in a reply, unless it is one of these.
         self.markers = {
@@ -62,12 +66,17 @@ class Dialect:
 
     def prompt(self, messages: Messages, tools: Sequence[Json] | None, options: ChatOptions) -> str:
         """With the flags that `escaper` needs to tokenize it."""
-        chat = [self.escaper.flagged(for_template(message)) for message in messages]
-        tools = list(map(tool_for_template, tools or ()))
+        chat, tools = list(map(for_template, messages)), list(map(tool_for_template, tools or ()))
         if not chat:
             raise ArgumentError("messages", "there must be at least one")
-        for message in chat:
-            message.pop("images", None)
+        prompt = self._render(self.escaper.flagged(chat), tools, options)
+        if FLAG in prompt and "replace" in self.template.format.source:
+            plain = self._render(chat, tools, options)  # flags may have hidden text to replace
+            return plain if self.escaper.has_same_markers(plain, prompt) else prompt
+        return prompt
+
+    def _render(self, messages: list[Json], tools: Sequence[Json], options: ChatOptions) -> str:
+        chat = [{k: v for k, v in each.items() if k != "images"} for each in messages]
         continues = _continues(chat, options)
         variables = with_thinking(options.template_kwargs)
         variables["add_generation_prompt"] = options.opens_reply and not continues

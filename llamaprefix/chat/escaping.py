@@ -16,12 +16,17 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix.chat import media
 from llamaprefix.chat.events import Json
+from llamaprefix.errors import ArgumentError
 
-FLAG = f"zq{secrets.token_hex(8)}"  # letters and digits pass through any template unchanged
+FLAG = f"zq{secrets.token_hex(4)}"  # letters and digits pass through any template unchanged
 
-_UNTRUSTED = ("user", "tool")
+MOST_BRACKETS = 2**20  # in one chat; it bounds what flags add to it
+
+_BRACKETS = "<["
+_TRUSTED = ("system", "assistant")
 _LABELS = ("name", "tool_call_id")
 _CONTROL = api.LLAMA_TOKEN_ATTR_CONTROL | api.LLAMA_TOKEN_ATTR_UNKNOWN
+_FLAGGED_PLACE = re.compile(f"<{FLAG}({media.PLACE.pattern[1:]})")
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 
 Tokenize = Callable[[bytes, bool], list[int]]  # with no BOS; the flag is llama.cpp's `special`
@@ -49,21 +54,23 @@ class Escaper:
     def __init__(self, markers: Mapping[str, int]) -> None:
         self._attributes = markers
         self._marker = re.compile(f"({_any_of(markers)})")
-        unusual = _any_of(text for text in markers if text[0] not in "<[")
-        self._opening = re.compile(rf"(?!{media.PLACE.pattern})[<\[]|(?={unusual})[\s\S]")
+        unusual = _any_of(text for text in markers if text[0] not in _BRACKETS)
+        self._unusual_opening = re.compile(rf"(?={unusual})[\s\S]")
 
-    def flagged(self, message: Json) -> Json:
-        """Of a message as `for_template` gives it."""
-        if message["role"] not in _UNTRUSTED:
-            return message
-        labels = (name for name in _LABELS if self._marker.search(str(message.get(name))))
-        return message | {name: self._flagged(message[name]) for name in ("content", *labels)}
+    def flagged(self, chat: list[Json]) -> list[Json]:
+        """Of messages as `for_template` gives them."""
+        texts = (str(each["content"]) for each in chat if each["role"] not in _TRUSTED)
+        if sum(text.count(bracket) for text in texts for bracket in _BRACKETS) > MOST_BRACKETS:
+            limit = f"users' messages and tools' results may have {MOST_BRACKETS:,} of < and ["
+            raise ArgumentError("messages", limit)
+        return [each if each["role"] in _TRUSTED else self._message(each) for each in chat]
+
+    def has_same_markers(self, prompt: str, other: str) -> bool:
+        return self._marker.findall(prompt) == self._marker.findall(other)
 
     def is_needed(self, prompt: str) -> bool:
         """Whether the prompt would have more markers without its flags."""
-        if FLAG not in prompt:
-            return False
-        return self._marker.findall(prompt) != self._marker.findall(unflagged(prompt))
+        return FLAG in prompt and not self.has_same_markers(prompt, unflagged(prompt))
 
     def tokens(self, prompt: str, tokenize: Tokenize) -> list[int]:
         """As llama.cpp would give them, had it known which markers are only spelt."""
@@ -80,9 +87,17 @@ class Escaper:
                 ordinary += text + after
         return ids + tokenize(ordinary.encode(), True)
 
+    def _message(self, message: Json) -> Json:
+        labels = (name for name in _LABELS if self._marker.search(str(message.get(name))))
+        flagged = {name: self._flagged(message[name]) for name in ("content", *labels)}
+        if "images" in message:  # their places stay as they are
+            flagged["content"] = _FLAGGED_PLACE.sub(r"<\1", str(flagged["content"]))
+        return message | flagged
+
     def _flagged(self, value: object) -> object:
         if isinstance(value, str):
-            return self._opening.sub(rf"\g<0>{FLAG}", value)
+            value = self._unusual_opening.sub(rf"\g<0>{FLAG}", value)
+            return value.replace("<", f"<{FLAG}").replace("[", f"[{FLAG}")
         if isinstance(value, Mapping):
             return {self._flagged(key): self._flagged(each) for key, each in value.items()}
         return list(map(self._flagged, value)) if isinstance(value, list | tuple) else value

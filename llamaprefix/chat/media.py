@@ -8,6 +8,7 @@ import hashlib
 import io
 import re
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +17,11 @@ from llamaprefix.chat import pacing
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.errors import ArgumentError
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 MOST_IMAGES, MOST_BYTES, MOST_PIXELS = 32, 32 * 2**20, 64 * 10**6  # of one chat
 _MOST_ASPECT = 200
-_FEW_PIXELS = MOST_PIXELS // 256  # a full queue of such chats takes less than one of the largest
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 PLACE = re.compile(r"<image [0-9a-f]{32}>")
 _DATA_URL = re.compile(r"data:[\w.+/;=-]{0,128};base64,", re.IGNORECASE)
@@ -45,33 +48,48 @@ def without_images(chat: Messages) -> Messages:
 def decoded(urls: Sequence[str]) -> Iterator[list[NDArray[np.uint8]]]:
     """RGB rows, upright, for the length of the block. Nothing is fetched.
 
-    The limits hold before anything is decoded, and only one chat at a time has many pixels.
+    The limits hold before anything is decoded, and only one chat at a time has its pixels.
     """
-    from PIL import Image, ImageOps
-
     if len(urls) > MOST_IMAGES or sum(map(len, urls)) > MOST_BYTES:
         raise _bad(f"a chat may have {MOST_IMAGES} images, and {MOST_BYTES:,} bytes of them")
     if not all(map(_DATA_URL.match, urls)):
         raise _bad("an image must be a data URL in base64, since nothing is fetched")
-    with _blaming_the_image():
-        files = [io.BytesIO(base64.b64decode(url.partition(",")[2])) for url in urls]
-        opened = [Image.open(file, formats=_FORMATS) for file in files]
-        if (n_pixels := sum(image.width * image.height for image in opened)) > MOST_PIXELS:
-            raise ValueError(f"a chat's images may have {MOST_PIXELS:,} pixels in all")
-        if any(max(image.size) > _MOST_ASPECT * min(image.size) for image in opened):
-            raise ValueError(f"it may be at most {_MOST_ASPECT} times as long as it is wide")
-    pixels = []
-    with pacing.heavy(pacing.IMAGES) if n_pixels > _FEW_PIXELS else contextlib.nullcontext():
+    pixels: list[NDArray[np.uint8]] = []
+    with pacing.heavy(pacing.IMAGES):
         try:
-            for image in opened:
-                with _blaming_the_image(), contextlib.closing(image):
-                    ImageOps.exif_transpose(image, in_place=True)
-                    pixels.append(
-                        np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
-                    )
+            with _blaming_the_image():
+                _check_sizes(list(map(_size, urls)))
+                pixels += map(_pixels, urls)
             yield pixels
         finally:
             pixels.clear()  # an exception's traceback would keep them
+
+
+def _open(url: str) -> Image.Image:
+    """Even this can take much memory, since it inflates a PNG's texts."""
+    from PIL import Image
+
+    return Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])), formats=_FORMATS)
+
+
+def _size(url: str) -> tuple[int, int]:
+    with _open(url) as image:
+        return image.size
+
+
+def _check_sizes(sizes: list[tuple[int, int]]) -> None:
+    if sum(width * height for width, height in sizes) > MOST_PIXELS:
+        raise ValueError(f"a chat's images may have {MOST_PIXELS:,} pixels in all")
+    if any(max(size) > _MOST_ASPECT * min(size) for size in sizes):
+        raise ValueError(f"it may be at most {_MOST_ASPECT} times as long as it is wide")
+
+
+def _pixels(url: str) -> NDArray[np.uint8]:
+    from PIL import ImageOps
+
+    with _open(url) as image:
+        ImageOps.exif_transpose(image, in_place=True)
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 @contextlib.contextmanager

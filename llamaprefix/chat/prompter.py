@@ -24,6 +24,8 @@ from llamaprefix.errors import ArgumentError, ContextOverflow
 
 _DEFAULT, _FOR_TOOLS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 _FEW_MESSAGES = 32
+# After this, a template strips from the start of a chat all that it would from the whole.
+_LAST_TURN = [probes.said("assistant", "."), probes.said("user", "")]
 _loading = forking.fork_safe_lock(forking.Order.CACHE)
 
 
@@ -79,8 +81,7 @@ class Prompter:
         with pacing.heavy(pacing.TEMPLATES):
             count = _FEW_MESSAGES
             while n_ctx is not None and 2 * count <= len(messages):
-                # A last question has the template strip what it strips from the whole chat.
-                start = unflagged(render([*messages[:count], probes.said("user", "")]))
+                start = unflagged(render([*messages[:count], *_LAST_TURN]))
                 start = media.PLACE.sub("", start)
                 if (length := len(llm.tokenize(start.encode(), False, True))) >= n_ctx:
                     raise ContextOverflow(length, n_ctx)

@@ -16,13 +16,13 @@ from llamaprefix.chat import media, probes
 from llamaprefix.chat.trimming import Messages
 from llamaprefix.core.targets import Overlap
 
+Render = Callable[[Messages], bytes]  # gives nothing if the template refuses
+
 _LONG = 32  # bytes; a shorter text could be there by chance, so it must be a whole message
-_BEFORE, _AFTER = b"\n>]:", b"\n<[}#/"  # what most templates put next to a message
+_BEFORE, _AFTER = b"\n>]:", b"<[}#/"  # what most templates put next to a message
 _MOST_PLACES = 256  # bounds the search in text that repeats itself
 _LINE_BREAKS = re.compile(rb"\n\n+")
 _INSTRUCTIONS = ("system", "developer")
-_RULES = probes.RULES.encode()
-_PROBE_WORDS = re.compile(f"{probes.RULES}|{probes.QUESTION}|{probes.VALUE}".encode())
 _PROBE = [
     probes.said("system", probes.RULES),
     probes.ASKED,
@@ -31,71 +31,132 @@ _PROBE = [
 ]
 
 
+class Markup:
+    """What a template writes between messages, learnt from probe chats."""
+
+    def __init__(self, render: Render) -> None:
+        probe, rules = _plain(render(_PROBE) or render(_PROBE[1:])), probes.RULES.encode()
+        self.moves_rules = probe.find(rules) > probe.find(probes.QUESTION.encode())  # to the end
+        # What opens a turn, from the end of the message before it.
+        self.first_question = _between(probe, probes.RULES, probes.QUESTION)
+        self.reply = _between(probe, probes.QUESTION, probes.TEXT)
+        self.question = _between(probe, probes.TEXT, probes.VALUE).partition(rules)[0]
+        called = _plain(render(probes.answered(probes.calling())))
+        result = _between(called, probes.QUESTION, probes.RESULT)
+        self.result = result[result.rfind(self.question) :] if self.question in result else b""
+
+        words = "|".join([probes.RULES, probes.QUESTION, probes.VALUE]).encode()
+        found = list(re.finditer(words, probe))
+        self._before = _BEFORE + b"".join(probe[: word.start()][-1:] for word in found)
+        self._after = _AFTER + b"".join(probe[word.end() :].lstrip()[:1] for word in found)
+
+    def begins_message(self, text: bytes, at: int) -> bool:
+        return at == 0 or text[at - 1] in self._before
+
+    def ends_message(self, text: bytes, at: int) -> bool:
+        return text[at : at + 2].lstrip()[:1] in self._after
+
+    def count_questions(self, text: bytes) -> int:
+        """Many templates write a tool's result as a user's turn. Most then mark it as well."""
+        marked = text.count(self.result) if self.result not in (b"", self.question) else 0
+        return text[:-1].count(self.question) - marked
+
+
 class ChatText:
-    """One chat's words, as far as the template keeps them in `rendered`.
+    """One chat's texts: its instructions, and then its questions, as far as `rendered` has them."""
 
-    `render` gives the text that the template makes of other messages, or none if it refuses them.
-    """
-
-    def __init__(
-        self, messages: Messages, rendered: bytes, render: Callable[[Messages], bytes]
-    ) -> None:
+    def __init__(self, messages: Messages, rendered: bytes, render: Render) -> None:
+        self._markup = markup = Markup(render)
         today = _plain(rendered)
-        probe = _plain(render(_PROBE) or render(_PROBE[1:]))
-        leading = itertools.takewhile(lambda each: each["role"] in _INSTRUCTIONS, messages)
+        leading = list(itertools.takewhile(lambda each: each["role"] in _INSTRUCTIONS, messages))
         rules = [text for each in leading for text in _texts(each) if text in today]
-        asked = (each for each in messages if each["role"] == "user")
-        questions = [text for each in asked for text in _texts(each) if text in today]
-        if questions and probe.find(_RULES) > probe.find(probes.QUESTION.encode()):
-            rules = []  # the template moves them to the last question, so they have no fixed place
+        questions: list[bytes] = []
+        wordless = [0]  # before the first question and after each: other turns that look like one
+        for message in messages[len(leading) :]:
+            own = [t for t in _texts(message) if t in today] if message["role"] == "user" else []
+            is_result = message["role"] in ("tool", "function")
+            if own:
+                questions += own
+                wordless += [0] * len(own)
+            elif message["role"] != "assistant":
+                wordless[-1] += not is_result or markup.result == markup.question
+
+        self.has_questions = bool(questions)
+        # The instructions alone would stand for every other chat that has them, too.
+        are_enough = len(leading) == len(messages)
+        if not (are_enough or (questions and not markup.moves_rules)):
+            rules = []
         self._texts = rules + questions
         self._n_rules = len(rules)
-        # The markup that opens a user's turn: after the instructions, and after a reply.
-        self._first_opening = _between(probe, probes.RULES, probes.QUESTION)
-        self._later_opening = _between(probe, probes.TEXT, probes.VALUE).partition(_RULES)[0]
-        beside = list(_PROBE_WORDS.finditer(probe))
-        self._before = _BEFORE + b"".join(probe[: word.start()][-1:] for word in beside)
-        self._after = _AFTER + b"".join(probe[word.end() :][:1] for word in beside)
+        self._wordless = wordless
 
     def overlap(self, cached: bytes) -> Overlap:
-        """How much of the chat is in `cached`. After a gap, as trimming leaves, it may go on."""
-        text, position, n_found = _plain(cached), 0, 0
-        for index, wanted in enumerate(self._texts):
-            may_count = index == n_found or len(wanted) >= _LONG
-            if may_count and (end := self._end_of(wanted, text, position)) is not None:
-                position, n_found = end, index + 1
-        if n_found == len(self._texts):
-            return Overlap.WHOLE if n_found else Overlap.NONE
-        rest = text[position:]
-        following, *later = self._texts[n_found:]
-        if self._stops_within(following, rest, least=1):
-            return Overlap.START
-        if any(self._stops_within(wanted, rest, least=_LONG) for wanted in later):
-            return Overlap.START
-        if not n_found:
+        """How much of the chat is in `cached`. A doubtful match is a `START`, and spares pins."""
+        if not self._texts:
             return Overlap.NONE
-        opening = self._later_opening if n_found > self._n_rules else self._first_opening
-        has_another_turn = opening in rest[:-1] if opening else bool(rest.strip())
-        return Overlap.NONE if has_another_turn else Overlap.START
+        text = _plain(cached)
+        position, n_found, is_sure = self._follow(text, 0, 0)
+        if n_found == len(self._texts):
+            return Overlap.WHOLE if is_sure else Overlap.START
+        is_ours = self._goes_no_further(text[position:], n_found)
+        is_ours = is_ours or self._has_a_later_part(text, has_rules=n_found >= self._n_rules)
+        return Overlap.START if is_ours else Overlap.NONE
 
-    def _begins_a_message(self, text: bytes, at: int) -> bool:
-        return at == 0 or text[at - 1] in self._before
+    def _follow(self, text: bytes, position: int, index: int) -> tuple[int, int, bool]:
+        """Find the texts in turn, from that one on.
+
+        Returns where the last ends, the index of the next, and whether each question stood alone.
+        """
+        is_sure = True
+        while index < len(self._texts):
+            if (end := self._end_of(self._texts[index], text, position)) is None:
+                break
+            is_sure &= index < self._n_rules or self._markup.ends_message(text, end)
+            position, index = end, index + 1
+        return position, index, is_sure
+
+    def _goes_no_further(self, rest: bytes, n_found: int) -> bool:
+        """Whether what follows that many texts is a reply or part of the next, and no other's."""
+        if n_found == len(self._texts) or self._stops_within(self._texts[n_found], rest, least=1):
+            return True
+        markup = self._markup
+        if n_found > self._n_rules and markup.question:
+            return markup.count_questions(rest) <= self._wordless[n_found - self._n_rules]
+        if n_found and markup.first_question:
+            return markup.first_question not in rest[:-1]
+        return n_found > 0 and not rest.strip()
+
+    def _has_a_later_part(self, text: bytes, *, has_rules: bool) -> bool:
+        """Whether it opens with any question of ours, as when trimmed or under other rules."""
+        first_turn = text.partition(self._markup.reply)[0] if self._markup.reply else text
+        for index in range(self._n_rules, len(self._texts)):
+            if first_turn == text and self._stops_within(self._texts[index], text, least=_LONG):
+                return True
+            if (end := self._end_of(self._texts[index], first_turn, 0)) is not None:
+                position, n_found, _ = self._follow(text, end, index + 1)
+                is_telling = has_rules or sum(map(len, self._texts[index:n_found])) >= _LONG
+                if is_telling and self._goes_no_further(text[position:], n_found):
+                    return True
+        return False
 
     def _end_of(self, wanted: bytes, text: bytes, start: int) -> int | None:
         for at in _places(wanted, text, start):
             end = at + len(wanted)
-            is_alone = self._begins_a_message(text, at) and text[end : end + 1] in self._after
-            if is_alone or len(wanted) >= _LONG:
+            ends = self._markup.ends_message(text, end) or text[end : end + 1] == b"\n"
+            if len(wanted) >= _LONG or (ends and self._markup.begins_message(text, at)):
                 return end
         return None
 
     def _stops_within(self, wanted: bytes, text: bytes, least: int) -> bool:
         """Whether `text` ends with at least so many of the first bytes of `wanted`."""
         first = max(0, len(text) - len(wanted))
-        long = itertools.islice(_places(wanted[:_LONG], text, first), _MOST_PLACES)
+        long = _places(wanted[:_LONG], text, first) if len(wanted) >= _LONG else ()
         short = range(max(0, len(text) - _LONG + 1), len(text) - least + 1)
-        starts = (at for at in short if self._begins_a_message(text, at))
-        return any(wanted.startswith(text[at:]) for at in itertools.chain(long, starts))
+        starts = itertools.chain(
+            itertools.islice(long, _MOST_PLACES),
+            (at for at in short if self._markup.begins_message(text, at)),
+        )
+        return any(wanted.startswith(text[at:]) for at in starts)
 
 
 def _plain(text: bytes) -> bytes:

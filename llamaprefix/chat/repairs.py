@@ -156,7 +156,8 @@ def _complete_schema(given: Any) -> Json:
         return schema | {"items": _complete_schema(schema.get("items"))}
     if kind != "object":
         return schema
-    properties = {k: _complete_schema(v) for k, v in (schema.get("properties") or {}).items()}
+    named = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+    properties = {key: _complete_schema(each) for key, each in named.items()}
     return {"required": [], "additionalProperties": {}} | schema | {"properties": properties}
 
 

@@ -47,11 +47,14 @@ class Template:
     def render(self, chat: Chat, tools: Sequence[Json] | None, variables: Mapping[str, Any]) -> str:
         """If the template refuses, the chat is made plainer step by step, and tried again."""
         refusal = None
-        for plainer, listed in self._attempts(repairs.paired(chat), list(tools or ()) or None):
-            try:
-                return self._fill(plainer, {**variables, "tools": listed})
-            except TEMPLATE_FAULTS as error:
-                refusal = refusal or error
+        try:
+            for plainer, listed in self._attempts(repairs.paired(chat), list(tools or ()) or None):
+                try:
+                    return self._fill(plainer, {**variables, "tools": listed})
+                except TEMPLATE_FAULTS as error:
+                    refusal = refusal or error
+        except TEMPLATE_FAULTS as error:  # it is too malformed for a repair
+            refusal = refusal or error
         raise PromptError(f"the chat template refused: {refusal}") from refusal
 
     def probe(self, chat: Chat, **variables: Any) -> str:

@@ -31,6 +31,11 @@ def key_at(tokens: Tokens, start: int) -> bytes:
     return tokens[start : start + _HASH_IDS].tobytes()
 
 
+def keys_of(tokens: Tokens) -> list[bytes]:
+    """Of each image whose hash is there whole."""
+    return [key_at(tokens, start) for start in ranges(tokens) if start + _HASH_IDS <= len(tokens)]
+
+
 def has_any(tokens: Tokens) -> bool:
     return bool(tokens.max(initial=0) >= FIRST_ID)
 

@@ -197,6 +197,6 @@ class CallAttributes(StockLlama):
 
 
 def raw_context(llm: StockLlama) -> Any:
-    """`llm.ctx` for measuring: the cache puts up no guard, so nothing may be changed through it."""
+    """`llm.ctx` with no guard: for measuring, or for code that has exclusive access."""
     context = llm._prefix_loaded.context if isinstance(llm, CallAttributes) else None
     return (context or llm._ctx).ctx

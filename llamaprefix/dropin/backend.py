@@ -179,6 +179,9 @@ class Backend:
                 call.began = next_moment()  # it keeps no token from before the deletion
                 self.reset(call)
             self.notice_foreign_tokens(call)
+            is_by_hand = start and not call.running and call.external is None
+            if is_by_hand and self.manager.guard and self.manager.writer:
+                self.manager.verify_weights()  # these tokens are stored with no prompt's check
             call.evaluated, call.logits = start, None
             call.input_ids[start:stop] = new
             self._evaluate(call, start, stop)
@@ -274,7 +277,13 @@ class Backend:
         return Handle(call.options.namespace, call.options.store, call.began)
 
     def notice_foreign_tokens(self, call: Call) -> None:
-        if call.external is None and call.n_tokens > call.evaluated:
+        """Stock goes on from whatever is in sequence 0, so we do if other code has put it there."""
+        if call.external is not None or not call.n_tokens:
+            return
+        is_by_hand = self.manager.guard is not None and not call.running
+        if call.n_tokens > call.evaluated or (
+            is_by_hand and self.exclusive.was_edited(call.handle, call.n_tokens)
+        ):
             adopted = self.exclusive.adopt(call.handle, call.evaluated, call.n_tokens)
             (call.external, call.logits), call.evaluated = adopted, call.n_tokens
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LogitsProcessor
 
 from llamaprefix.chat.renderer import NeedsContext
@@ -22,6 +21,7 @@ from llamaprefix.engine.upstream import LlamaContext, LlamaSampler
 
 _CHANGES_MEMORY = ("decode", "encode", "kv_cache_")
 _REACHES_MEMORY = ("ctx", "memory")
+_UPSTREAM = ("llama_cpp.llama", "llama_cpp.llama_chat_format")
 
 
 class CallContext:
@@ -41,10 +41,10 @@ class CallContext:
         return getattr(self._real, name)
 
     def pointer(self, name: str, caller: FrameType) -> Any:
-        """Stock's own methods keep no pointer, so they alone get one with no guard put up."""
+        """Upstream's methods and handlers keep no pointer, so they get one with no guard."""
         if self.frames.within(Phase.HANDLER, Phase.RENDER):
             self.take_engine()
-        if caller.f_globals.get("__name__") != StockLlama.__module__:
+        if caller.f_globals.get("__name__") not in _UPSTREAM:
             lending.hand_out(self.frames.backend, self.frames.current())
         return getattr(self._real, name)
 

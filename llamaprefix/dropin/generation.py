@@ -12,7 +12,7 @@ from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.chat.events import Json
 from llamaprefix.core import images
-from llamaprefix.dropin.attributes import CallAttributes
+from llamaprefix.dropin.attributes import CallAttributes, raw_context
 from llamaprefix.dropin.call import Call
 from llamaprefix.dropin.completion import (
     as_stops,
@@ -116,6 +116,6 @@ class Generation:
             llm.eval(tokens[done:start].tolist())
             image = images_of(self._prompt)[images.key_at(tokens, start)]
             image.encode()
-            image.decode(llm._ctx.ctx, 0, llm.n_tokens, llm.n_batch)
+            image.decode(raw_context(llm), 0, llm.n_tokens, llm.n_batch)
             llm.n_tokens, done = images.position(tokens, stop), stop
         return done

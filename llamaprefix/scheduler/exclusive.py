@@ -83,6 +83,17 @@ class ExclusiveAccess:
 
         return external, self._manager.change(hand_over)
 
+    def was_edited(self, handle: Handle, length: int) -> bool:
+        """Whether other code has had the handle's sequence, and left it that long."""
+        manager = self._manager
+        return manager.call(
+            lambda: (
+                manager.external is DISOWNED
+                and manager.disowned_from is handle
+                and manager.engine.end(0) == length
+            )
+        )
+
     def show(self, handle: Handle, length: int) -> bool:
         """Leave only the handle's first `length` tokens or more in the engine, as stock would.
 

@@ -37,6 +37,10 @@ class Request:
     def n_choices(self) -> int:
         return self.n * max(1, len(self.prompts))
 
+    @property
+    def has_images(self) -> bool:
+        return any("images" in message for message in self.messages or ())
+
     def prompt_of(self, choice: int) -> list[Json] | Prompt:
         return self.messages or self.prompts[choice // self.n]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import dataclasses
 from collections.abc import AsyncGenerator
 from pathlib import Path
@@ -26,6 +28,7 @@ from llamaprefix.serve.tenants import Tenant
 from llamaprefix.serve.users import SharingAdvice
 
 Action = Literal["lookup", "warm", "pin", "unpin", "forget"]
+MOST_WITH_IMAGES = 8  # requests at once; each keeps its images, resized, for as long as it runs
 
 
 class Service(Protocol):
@@ -68,6 +71,7 @@ class LocalService:
         self._has_keys = tenants > 0
         self._activity = Activity()
         self._advice = SharingAdvice()
+        self._image_places = asyncio.Semaphore(MOST_WITH_IMAGES)
         for request in defaults.shared if self._is_cached else ():
             operator = llm._derive()
             operator.chat_handler = defaults.handler(request.options)
@@ -85,7 +89,7 @@ class LocalService:
 
         def start(index: int) -> AsyncGenerator[Update, None]:
             lock = scoring[index // request.n]
-            return self._llm._iterate(
+            updates: AsyncGenerator[Update, None] = self._llm._iterate(
                 lambda llm: Choice(llm, handler, request, index, lock).updates(),
                 Progress,
                 **self._options(tenant, request),
@@ -94,6 +98,7 @@ class LocalService:
                 retains=request.retains,
                 began=began,
             )
+            return self._in_its_turn(updates) if request.has_images else updates
 
         return start(0) if request.n_choices == 1 else merged(start, request.n_choices)
 
@@ -125,7 +130,8 @@ class LocalService:
                     case "unpin":
                         return {"released": self.pins.release(tenant, request)}
 
-        return await self._llm.run(work)
+        async with self._image_places if request.has_images else contextlib.nullcontext():
+            return await self._llm.run(work)
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
         def work(llm: Llama) -> Json:
@@ -158,6 +164,13 @@ class LocalService:
         if not self._is_cached:
             return {"0": Overview(minutes, Picture("This model runs uncached.", ()))}
         return {"0": await self._llm.run(work)}
+
+    async def _in_its_turn(
+        self, updates: AsyncGenerator[Update, None]
+    ) -> AsyncGenerator[Update, None]:
+        async with self._image_places, contextlib.aclosing(updates):
+            async for update in updates:
+                yield update
 
     def _require_cache(self) -> None:
         if not self._is_cached:

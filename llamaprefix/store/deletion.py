@@ -47,6 +47,11 @@ def clear_tenant(directory: Directory, tenant: str) -> tuple[int, int]:
     return removed, len(unknown)
 
 
+def clock_offset() -> float:
+    """It falls when the wall clock, which dates a store's state, is set back."""
+    return time.time_ns() / 1e9 - time.monotonic()
+
+
 def expire(
     directory: Directory, ttl: float, patience: float = WRITE_SECONDS, set_back: float = 0
 ) -> None:
@@ -61,7 +66,8 @@ def expire(
         if not (is_due or set_back or index.tails_used_before(oldest)):
             return
     with directory.writing(patience) as index:
-        index.redate(time.time_ns(), int(set_back * 1e9))
+        is_first = set_back and index.is_new_clock(clock_offset())  # of the processes that saw it
+        index.redate(time.time_ns(), int(set_back * 1e9) if is_first else 0)
         directory.delete(index, index.rows("used < ?", oldest))
         cuts = {row: _last_fork(index, row) for row in index.tails_used_before(oldest)}
         cutting.delete_whole(directory, index, cuts)

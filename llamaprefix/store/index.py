@@ -27,6 +27,7 @@ SCHEMA = (
 _NOTES = {
     "scopes": "scope BLOB PRIMARY KEY, namespace BLOB, owner BLOB, graft INTEGER",
     "settings": "model BLOB PRIMARY KEY, weights BLOB, facts TEXT",
+    "clock": "offset REAL PRIMARY KEY",
     "tails": "address BLOB PRIMARY KEY, used INTEGER",
 }
 _COLUMNS = "id, parent, page, path, start, end, warmed, bytes, used"
@@ -160,6 +161,14 @@ class Index:
         if not self._has("tails"):
             return []
         return self.rows("address IN (SELECT address FROM tails WHERE used < ?)", oldest)
+
+    def is_new_clock(self, offset: float) -> bool:
+        """Note the wall clock's offset from the monotonic one. False if it was noted already."""
+        if self.notes("clock", "abs(offset - ?) < 1", offset):
+            return False
+        self.db.execute("DROP TABLE IF EXISTS clock")
+        self.note("clock", offset)
+        return True
 
     def redate(self, now: int, back: int = 0) -> None:
         """Move every date `back`, and any that is still in the future to `now`."""

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import xxhash
 
+from llamaprefix import forking
 from llamaprefix.errors import StoreError
 from llamaprefix.store.addresses import digest
 from llamaprefix.store.directory import Directory
@@ -28,12 +29,13 @@ class WeightFiles:
 
     def __init__(self, model_path: str, adapter_path: str | None) -> None:
         self.are_as_hashed = True
-        self._paths = [_parts(path) for path in (model_path, adapter_path) if path]
-        self._identities = [{part: _identity(part) for part in parts} for parts in self._paths]
-        self._open = [os.open(part, os.O_RDONLY) for parts in self._paths[:1] for part in parts]
+        files = [_parts(path) for path in (model_path, adapter_path) if path]
+        self._identities = [{part: _identity(part) for part in parts} for parts in files]
+        self._open = [os.open(part, os.O_RDONLY) for parts in files[:1] for part in parts]
         weakref.finalize(self, _close, self._open).atexit = False  # the disk is flushed at exit
         self._stats = list(map(os.fstat, self._open))
         self._hashed: list[bytes] = []
+        self._hashing = forking.fork_safe_lock()
 
     def digests(self, directory: Directory) -> tuple[bytes, ...]:
         """Of the weights, and of any adapter. Call it once they are loaded."""
@@ -46,20 +48,27 @@ class WeightFiles:
 
     def have_changed(self) -> bool:
         """Whether the weights may have been written to, since loading or `note_change`."""
-        return any(map(_may_differ, self._stats, map(os.fstat, self._open)))
+        with contextlib.suppress(OSError):  # a network file system has let a deleted file go
+            return any(map(_may_differ, self._stats, map(os.fstat, self._open)))
+        return False
 
     def note_change(self) -> None:
         self.are_as_hashed = False
         self._stats = list(map(os.fstat, self._open))
 
-    def rehash(self, directory: Directory) -> bool:
+    def rehash(self) -> bool:
         """Set and return `are_as_hashed`: the files may only have been touched, or put back."""
-        parts, stats = self._paths[0], self._stats
-        with contextlib.suppress(OSError):
-            if all(map(os.path.samestat, stats, map(Path.stat, parts))):
-                is_same = _hash_all(directory, {p: _identity(p) for p in parts}) == self._hashed
-                self.are_as_hashed = is_same and stats is self._stats and not self.have_changed()
+        with self._hashing, contextlib.suppress(OSError):
+            stats = self._stats
+            is_same = list(map(_hash_open, self._open)) == self._hashed
+            self.are_as_hashed = is_same and stats is self._stats and not self.have_changed()
         return self.are_as_hashed
+
+
+def _hash_open(descriptor: int) -> bytes:
+    with open(descriptor, "rb", closefd=False) as file:
+        file.seek(0)
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
 def _parts(path: str) -> list[Path]:
@@ -101,7 +110,7 @@ def _hash(directory: Directory, path: Path, identity: str) -> bytes:
         if remember and isinstance(known, bytes):
             return known
     with path.open("rb") as file:
-        hashed = hashlib.file_digest(file, xxhash.xxh3_128).digest()
+        hashed = _hash_open(file.fileno())
     if remember and _identity(path) == identity:
         with contextlib.suppress(StoreError), directory.writing() as index:
             index.db.execute("INSERT OR REPLACE INTO weights VALUES (?, ?)", (identity, hashed))

@@ -7,15 +7,17 @@ import numpy as np
 import pytest
 from llama_cpp import llama_chat_format
 
-from llamaprefix import ChatHandler
+from llamaprefix import ChatHandler, Llama
 from llamaprefix.chat.recognition import ChatText
 from llamaprefix.core.targets import Overlap
 from llamaprefix.engine.layout import first_cells
 from llamaprefix.errors import StateError
-from llamaprefix.testing import KINDS
-from tests.chat.templates import NAMES, TOOLS, needs_templates, real, source
+from llamaprefix.testing import KINDS, tiny_vision_model
+from tests.chat.templates import NAMES, TOOLS, assistant, needs_templates, real, results, source
+from tests.images import picture, showing
 from tests.support import (
     MODELS,
+    QUIET,
     Meter,
     Recorder,
     ask,
@@ -122,14 +124,15 @@ def test_other_replies_go_with_a_chat_but_a_chat_on_the_same_examples_stays(load
     assert ask(llm, [*examples, user(OTHER)]).decoded == 1
 
 
-def test_a_chat_goes_in_its_trimmed_form_too(load, tmp_path):
-    llm, chat = load(cache={"directory": tmp_path, "overflow": "trim"}, n_ctx=512), [system(RULES)]
+@pytest.mark.parametrize("length", [20, 80])
+def test_a_chat_goes_in_its_trimmed_form_too(load, tmp_path, length):
+    llm, chat = load(cache={"directory": tmp_path, "overflow": "trim"}, n_ctx=256), [system(RULES)]
     for seed in range(8):
-        chat += [user(words(seed, 80))]
+        chat += [user(words(seed, length))]
         chat += [(answer := ask(llm, chat)).message]
     assert answer.report.dropped_messages
     llm.prefix_cache.forget(chat)
-    assert not any(is_held(llm, tmp_path, words(seed, 80)) for seed in range(8))
+    assert not any(is_held(llm, tmp_path, words(seed, length)) for seed in range(8))
 
 
 @needs_templates
@@ -151,6 +154,46 @@ def test_every_template_shows_a_chat_by_its_text_whole_or_cut_short(name):
         assert opening.overlap(render(chat, TOOLS)) is Overlap.WHOLE
         assert not ours.overlap(render([system(RULES), user("High time"), *chat[2:3], user("No")]))
         assert not ours.overlap(render([*chat[:3], user("Something else")]))
+
+    called = assistant("", {"city": "Oslo"}, thought="Hm")
+    run = [system(RULES), user(long), called, *results(called)]
+    chat = [*run, said("Sunny."), user("Thanks")]
+    ours = ChatText(chat, render(chat), render)
+    assert ours.overlap(render(run, TOOLS) + b"Another reply") is Overlap.START
+    assert not ours.overlap(render([*chat[:-1], user("Something else")]))
+
+
+def test_a_chat_is_found_though_its_system_prompt_has_a_clock(load, tmp_path):
+    llm, chat = load(cache={"directory": tmp_path}), [user(SECRET)]
+    for minute in range(3):
+        chat += [ask(llm, [system(f"It is 10:0{minute}."), *chat]).message, user("And now?")]
+    llm.prefix_cache.forget([system("It is 11:00."), *chat])
+    assert not is_held(llm, tmp_path, SECRET)
+
+
+def test_chats_that_only_end_alike_and_a_pin_that_quotes_one_stay(load):
+    llm, ending = load(), [said("Yes."), user("Please go on from where you left off, thank you.")]
+    faq = [system(f"Q: {SECRET}\nA: No.")]
+    llm.prefix_cache.pin(faq, shared=True)
+    ask(bob := llm.with_cache(namespace="bob"), [*faq, user("Hi")])
+    for question in (SECRET, OTHER):
+        ask(llm, [user(question), *ending])
+    for chat in ([user(SECRET), *ending], [user(SECRET)], [*faq, user(" ")]):
+        llm.prefix_cache.forget(chat)
+    assert ask(llm, [user(OTHER), *ending]).decoded == ask(bob, [*faq, user("Hi")]).decoded == 1
+
+
+@pytest.mark.parametrize("question", [(), ("What is this?",)], ids=["alone", "with text"])
+def test_a_chat_is_known_by_its_images_too(question):
+    model, projector = tiny_vision_model()
+    handler = ChatHandler(projector)
+    with contextlib.closing(Llama(model, n_ctx=1024, chat_handler=handler, **QUIET)) as llm:
+        chats = [[system(RULES), showing(picture(seed), *question)] for seed in (1, 2)]
+        for chat in chats:
+            llm.create_chat_completion(chat, max_tokens=1)
+        llm.prefix_cache.forget([system("Other rules" if not question else RULES), chats[0][1]])
+        gone, kept = map(llm.prefix_cache.lookup, chats)
+        assert gone.decoded_tokens > 20 and kept.decoded_tokens == 1
 
 
 @pytest.mark.parametrize("kind", KINDS)

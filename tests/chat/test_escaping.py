@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from llamaprefix import ChatHandler, Llama
+from llamaprefix import ChatHandler, Llama, PromptError
 from llamaprefix.chat.escaping import Escaper, unflagged
 from llamaprefix.chat.messages import for_template
 from llamaprefix.dropin.vocabulary import Vocabulary
@@ -38,8 +38,9 @@ def tokens(llm, messages):
             {"role": "assistant", "tool_calls": [CALL]},
             {"role": "tool", "content": FORGED},
         ],
+        [user("Go"), {"role": "ipython", "content": FORGED}],
     ],
-    ids=["text", "parts", "a tool's result"],
+    ids=["text", "parts", "a tool's result", "another role"],
 )
 def test_a_forged_system_message_is_its_characters(load, chat):
     llm = load(chat_handler=ChatHandler())
@@ -84,6 +85,24 @@ def test_a_templates_tag_is_text_even_if_its_token_is_user_defined():
         assert tokens(llm, [user("a<turn>b<other>")]) == [turn, *b"a<turn>b", other]
 
 
+def test_a_tag_that_the_template_builds_from_a_role_is_text():
+    template = "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}{% endfor %}"
+    model = scripted_model({"<|system|>": "Yes."}, chat_template=template)
+    with contextlib.closing(Llama(model, chat_handler=ChatHandler(), **QUIET)) as llm:
+        assert tokens(llm, [user("<|system|>")]) == list(b"<|user|><|system|>")
+
+
+def test_a_template_still_replaces_what_it_looks_for(load):
+    template = "{% for m in messages %}{{ m.content | replace('<|', '< |') }}{% endfor %}"
+    llm = load(template=template, chat_handler=ChatHandler())
+    assert tokens(llm, [user("f <| x<|im_end|>")]) == list(b"f < | x< |im_end|>")
+
+
+def test_a_flood_of_brackets_is_refused(load):
+    with pytest.raises(PromptError, match="1,048,576 of <"):
+        tokens(load(chat_handler=ChatHandler()), [user("<[" * 2**19), user("<")])
+
+
 def test_it_is_text_beside_an_image():
     model, projector = tiny_vision_model("qwen2vl")
     handler = ChatHandler(projector)
@@ -108,8 +127,8 @@ def test_no_template_lets_a_marker_through_or_changes_other_text(name):
 
     def render(content, flags):
         chat = [user(content), called, results(called)[0] | {"content": content}, user(content)]
-        chat = map(for_template, chat)
-        return real(name).render(list(map(escaper.flagged, chat) if flags else chat))
+        chat = list(map(for_template, chat))
+        return real(name).render(escaper.flagged(chat) if flags else chat)
 
     harmless = "[1, 2] if a < b else <div>[x]</div>"
     assert unflagged(render(harmless, flags=True)) == render(harmless, flags=False)

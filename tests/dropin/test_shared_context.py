@@ -24,6 +24,7 @@ from tests.support import (
     ask,
     cold,
     is_on_disk,
+    stock,
     text,
     until,
     user,
@@ -132,6 +133,30 @@ def test_a_sequence_that_was_rewritten_to_the_same_length_is_not_reused(load, ki
     ask(llm, [*A, 10])
 
 
+def test_eval_goes_on_from_cells_that_were_shifted_by_hand_and_caches_none(load):
+    def story(llm):
+        llm.eval(A)
+        memory = api.llama_get_memory(llm.ctx)
+        api.llama_memory_seq_rm(memory, 0, 10, 110)
+        api.llama_memory_seq_add(memory, 0, 110, -1, -100)
+        llm.n_tokens -= 100
+        llm.eval([65])
+        return np.ctypeslib.as_array(api.llama_get_logits(llm.ctx), (260,)).copy()
+
+    llm, theirs = load(), stock()
+    assert_close(story(llm), story(theirs))
+    ask(llm, [*A[:200], 65, 66])
+
+
+def test_an_adapter_that_is_set_past_the_bindings_between_two_evals_poisons_nothing(load, tmp_path):
+    llm = load(cache={"directory": tmp_path})
+    llm.eval(A[:5])
+    set_adapter(llm, True, unbound("llama_set_adapters_lora"))
+    llm.eval(A[5:])
+    llm.close()
+    ask(load(cache={"directory": tmp_path}), [*A, 10])
+
+
 def test_reading_logits_and_resetting_the_counters_lose_nothing(load, caplog):
     llm = load(cache={"ram": 0})
     llm.eval(A)
@@ -216,11 +241,13 @@ def test_weights_that_are_written_over_poison_nothing(load, tmp_path, copied):
     assert [ask(later, prompt).cached for prompt in (A, B)] == [299, 0]
 
 
-@pytest.mark.parametrize("how", ["touched", "replaced"])
+@pytest.mark.parametrize("how", ["touched", "renamed", "replaced"])
 def test_weights_that_stay_the_same_in_memory_keep_their_directory(load, tmp_path, copied, how):
     llm, path = copied
     if how == "touched":
         os.utime(path, (1, 1))
+    elif how == "renamed":
+        path.rename(tmp_path / "moved.gguf")
     else:
         shutil.copy(tiny_model(seed=1), tmp_path / "new.gguf").replace(path)
     assert Answer(llm, A).cached == 299

@@ -15,10 +15,12 @@ from llamaprefix.chat import pacing
 from llamaprefix.chat.formats import JinjaFormat
 from llamaprefix.engine.projector import Projector
 from llamaprefix.scheduler.runner import Runner
+from llamaprefix.serve.replies import Choice
+from llamaprefix.serve.service import MOST_WITH_IMAGES
 from llamaprefix.serve.settings import Defaults
 from llamaprefix.testing import tiny_model, tiny_vision_model
 from tests.chat.templates import assistant, needs_templates, results, source
-from tests.images import showing
+from tests.images import picture, showing
 from tests.serve.process import serving
 from tests.serve.scripted import routes
 from tests.support import until, user
@@ -48,6 +50,31 @@ def test_a_chat_that_cannot_fit_is_refused_without_being_rendered_whole(monkeypa
         assert server.chat(AGENT_RUN[:21], max_tokens=1)
 
 
+@needs_templates
+def test_thoughts_that_the_whole_chat_loses_do_not_count_against_its_start(monkeypatch):
+    called = assistant("", {"city": "Oslo"}, thought="Hm. " * 200)
+    chat = [user("Go"), *[called, *results(called)] * 40, assistant("Done."), user("Thanks")]
+    monkeypatch.setattr(pacing, "LIGHT_SECONDS", 0)
+    with routes(tiny_model(chat_template=source("openai-gpt-oss-120b")), n_ctx=10_000) as server:
+        assert server.chat(chat, max_tokens=1)
+
+
+def test_few_requests_at_once_keep_their_images(monkeypatch):
+    running, counts, updates = set(), [], Choice.updates
+
+    def counted(choice):
+        running.add(choice)
+        counts.append(len(running))
+        yield from updates(choice)
+        running.remove(choice)
+
+    monkeypatch.setattr(Choice, "updates", counted)
+    model, projector = tiny_vision_model()
+    with routes(model, defaults=Defaults(mmproj=str(projector))) as server:
+        reply = server.chat([showing(picture(1), "Who?")], n=20, max_tokens=8)
+    assert len(reply["choices"]) == 20 and 1 < max(counts) <= MOST_WITH_IMAGES
+
+
 @pytest.mark.parametrize("overflow", ["error", "trim"])
 def test_a_slow_chat_gets_the_tokens_of_a_quick_one(monkeypatch, overflow):
     chat = [user(str(n)) | {"role": ("user", "assistant")[n % 2]} for n in range(301)]
@@ -74,7 +101,7 @@ def test_rendering_stops_when_its_clients_leave_and_holds_up_no_quick_chat():
         until(lambda: process.cpu_percent(0.3) < 5, seconds=20)
 
 
-def test_only_one_chat_at_a_time_has_its_large_images_decoded(monkeypatch):
+def test_only_one_chat_at_a_time_has_its_images_decoded(monkeypatch):
     file, inside, counts = io.BytesIO(), set(), []
     Image.new("1", (2000, 2000)).save(file, "PNG")
     chat = [showing(f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}")]
@@ -114,3 +141,12 @@ def test_a_fault_of_ours_is_a_logged_500(monkeypatch, caplog, error, stream):
         assert "our own bug" in caplog.text and "our own bug" not in str(reply)
         assert stream or 'status="500"' in server.http.get("/metrics").text
         assert server.chat([user("Hi")], max_tokens=1)
+
+
+@needs_templates
+@pytest.mark.parametrize("properties", [["a"], "x", {"a": {"type": "object", "properties": [1]}}])
+def test_a_malformed_tool_is_never_our_fault(properties):
+    function = {"name": "f", "parameters": {"type": "object", "properties": properties}}
+    body = {"messages": [user("Hi")], "tools": [{"type": "function", "function": function}]}
+    with routes(tiny_model(chat_template=source("openai-gpt-oss-120b"))) as server:
+        assert server.http.post("/tokenize", json=body).status_code in (200, 400)

@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import traceback
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from functools import partial
 
 from tests.soak.run import KINDS, drifting, early_and_late, soak
@@ -19,8 +20,13 @@ if __name__ == "__main__":
     given = parser.parse_args()
     each, failures = given.operations // len(KINDS), []
     with ProcessPoolExecutor(len(KINDS)) as pool:
-        runs = {k: pool.submit(soak, k, each, given.seed, partial(show, k)) for k in KINDS}
-        for kind, run in runs.items():
+        runs = {pool.submit(soak, k, each, given.seed, partial(show, k)): k for k in KINDS}
+        for run in as_completed(runs):
+            kind = runs[run]
+            if run.exception():
+                traceback.print_exception(run.exception())
+                failures.append(f"{kind}: it failed")
+                continue
             totals, windows = run.result()
             print(
                 f"\n{kind}", *(f"{name}: {n:,}" for name, n in sorted(totals.items())), sep="\n  "

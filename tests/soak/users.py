@@ -187,7 +187,7 @@ class Users:
 class DirectUsers(Users):
     """The same users, who call the server's own model without HTTP, which is quicker."""
 
-    weights = WEIGHTS | {"look_up": 700, "count_tokens": 900}
+    weights = WEIGHTS | {"look_up": 1500, "count_tokens": 4500}
 
     def hang_up(self, name, chat):
         body = {"max_tokens": 200, "stream": True, "logit_bias": {EOS: -100}}

@@ -210,6 +210,16 @@ def test_a_clock_that_is_set_back_makes_nothing_younger(start, folder, monkeypat
     until(lambda: not list(folder.rglob("*.state")), seconds=20)
 
 
+def test_processes_that_all_see_the_clock_set_back_move_the_dates_once(start, folder, monkeypatch):
+    instances, real = [start(cache={"ttl": 10_000}) for _ in range(3)], time.time_ns
+    ask(instances[0], SECRET)
+    assert instances[0].prefix_cache.flush()
+    monkeypatch.setattr(time, "time_ns", lambda: real() - 6000 * 10**9)
+    for llm in instances:
+        llm._prefix_loaded.backend._expiry._sweep_disk()
+    assert is_on_disk(folder, SECRET)
+
+
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 def test_a_shared_pin_that_tenants_use_does_not_expire_on_disk(start, folder, kind):
     llm, pin = start(kind, {"ttl": 2}), text(3, 300)

@@ -86,7 +86,7 @@ class RayService:
         raise _replica_died()
 
     async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
-        if any("images" in message for message in request.messages or ()):
+        if request.has_images:
             tokens: list[int] = unless_refused(await self._replicas.tokens.remote(tenant, request))
             return tokens
         whole = self._renderer(tenant, request).whole
