@@ -121,7 +121,7 @@ class KVCacheManager:
         self.disowned_from: Handle | None = None  # whose tokens sequence 0 then had
         self.guard: ContextGuard | None = None  # set once other code has been given the context
         self.is_closed = False
-        self._weights = weights
+        self.weights = weights
         self._has_told_of_other_code = False
         self._released: deque[Handle | PinnedPrefix] = deque()
         self._was_cut_short = False
@@ -182,6 +182,10 @@ class KVCacheManager:
 
         return self.call(operation, in_background=in_background)
 
+    def change_in_step(self, work: Callable[[Executor], T]) -> T:
+        """As `change`, for a caller that is already inside `call`."""
+        return self._change(work, True)
+
     def share_context(self) -> None:
         """Other code is being given the context. Any thread may call this, and more than once."""
 
@@ -189,24 +193,6 @@ class KVCacheManager:
             self.guard = self.guard or ContextGuard(weakref.proxy(self))
 
         self.read(start_guarding)
-
-    def verify_weights(self) -> None:
-        """Before a prompt: drop what other weights than today's made. Any thread may call this."""
-        self.verify_files()
-        if self.guard is not None:
-            self.change(self.guard.check_weights)
-
-    def verify_files(self) -> None:
-        """The part of `verify_weights` that leaves other code's cells alone."""
-        if (weights := self._weights) is not None and weights.have_changed():
-            self.change(lambda _: self._note_new_files(weights), trusts_engine=False)
-            if self.writer is not None and not weights.rehash():
-                log.warning("the model's file has changed, so the directory is not used")
-
-    def verify_adapters(self) -> None:
-        """Before a step: an adapter may have been set in the middle of a request."""
-        if self.guard is not None and self.guard.suspects_weights:
-            self._change(self.guard.check_weights, True)
 
     def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
@@ -424,8 +410,8 @@ class KVCacheManager:
         def free() -> None:
             self.is_closed = True
             self.state.tree.free()
-            if self._weights is not None:
-                self._weights.close()
+            if self.weights is not None:
+                self.weights.close()
 
         self.lock.run(free)
 
@@ -456,13 +442,6 @@ class KVCacheManager:
         """Call it before trusting or cutting a branch: a cut could hide a position that is off."""
         if self.external is None and recovery.was_tampered_with(self.executor):
             self.disown_engine()
-
-    def _note_new_files(self, weights: WeightFiles) -> None:
-        if weights.have_changed():  # else another thread has just been here
-            if self.writer is not None:  # first, since the change is all that holds it back
-                self.writer.withdraw(lambda namespace: True)
-            weights.note_change()
-            self.note_new_weights()
 
     def _collect_for_disk(self) -> None:
         """Entering is enough to copy what has just finished. What found the queue full waits."""

@@ -14,7 +14,9 @@ from typing import Any
 
 from llamaprefix.chat import media, probes
 from llamaprefix.chat.trimming import Messages
-from llamaprefix.core.targets import Overlap
+from llamaprefix.core.images import keys_of
+from llamaprefix.core.targets import Overlap, Target, starting_with
+from llamaprefix.core.tokens import Tokens
 
 Render = Callable[[Messages], bytes]  # gives nothing if the template refuses
 
@@ -29,6 +31,24 @@ _PROBE = [
     probes.said("assistant", probes.TEXT),
     probes.said("user", probes.VALUE),
 ]
+
+
+def chat_target(
+    messages: Messages, prefix: Tokens, render: Render, octets: Callable[[Tokens], bytes]
+) -> Target:
+    """`prefix` is what the chat's prompts start with today, and `octets` gives a path's text."""
+    words = ChatText(messages, render(messages) + octets(prefix), render)
+    pictures, by_tokens = keys_of(prefix), starting_with(prefix)
+
+    def by_content(path: Tokens) -> Overlap:
+        theirs = keys_of(path) if pictures else []
+        if theirs and theirs[0] not in pictures:
+            return Overlap.NONE
+        if theirs and not words.has_questions:
+            return Overlap.WHOLE if theirs[: len(pictures)] == pictures else Overlap.START
+        return words.overlap(octets(path))
+
+    return (lambda path: max(by_tokens(path), by_content(path))) if len(prefix) else by_content
 
 
 class Markup:

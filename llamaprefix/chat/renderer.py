@@ -14,10 +14,10 @@ from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
 
 from llamaprefix.chat.prompter import Prompter
-from llamaprefix.chat.recognition import ChatText
+from llamaprefix.chat.recognition import chat_target
 from llamaprefix.chat.trimming import Messages, messages_to_drop
-from llamaprefix.core.images import FIRST_ID, is_cell, keys_of
-from llamaprefix.core.targets import Overlap, Target, starting_with
+from llamaprefix.core.images import FIRST_ID, is_cell
+from llamaprefix.core.targets import Target, starting_with
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.projector import Image, images_of
 from llamaprefix.engine.validation import as_tokens
@@ -121,19 +121,7 @@ class Renderer:
 
         unlimited = Renderer(self._llm, sys.maxsize, run=self._run)
         prefix = unlimited.prefix(prompt, tools)
-        by_tokens = starting_with(prefix) if len(prefix) else lambda _: Overlap.NONE
-        words = ChatText(messages, text_of(messages) + octets(prefix), text_of)
-        pictures = keys_of(prefix)
-
-        def by_content(path: Tokens) -> Overlap:
-            theirs = keys_of(path) if pictures else []
-            if theirs and theirs[0] not in pictures:
-                return Overlap.NONE
-            if theirs and not words.has_questions:
-                return Overlap.WHOLE if theirs[: len(pictures)] == pictures else Overlap.START
-            return words.overlap(octets(path))
-
-        return lambda path: max(by_tokens(path), by_content(path))
+        return chat_target(messages, prefix, text_of, octets)
 
     def continuation(self, prompt: PromptLike, tokens: Tokens, ending: object) -> Tokens:
         """The tokens of `ending` after `prompt`, which has `tokens`.

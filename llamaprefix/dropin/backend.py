@@ -13,6 +13,7 @@ import numpy as np
 
 from llamaprefix.cache.expiry import Expiry
 from llamaprefix.cache.reporting import Prompt
+from llamaprefix.cache.verification import verify_weights
 from llamaprefix.config import CacheConfig
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle, next_moment
@@ -181,7 +182,7 @@ class Backend:
             self.notice_foreign_tokens(call)
             is_by_hand = start and not call.running and call.external is None
             if is_by_hand and self.manager.guard and self.manager.writer:
-                self.manager.verify_weights()  # these tokens are stored with no prompt's check
+                verify_weights(self.manager)  # these tokens are stored with no prompt's check
             call.evaluated, call.logits = start, None
             call.input_ids[start:stop] = new
             self._evaluate(call, start, stop)

@@ -12,6 +12,7 @@ from llamaprefix.cache.drawing import draw
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Prompt
+from llamaprefix.cache.verification import verify_weights
 from llamaprefix.chat.renderer import PromptLike, Renderer, Tools
 from llamaprefix.config import require_flag
 from llamaprefix.core.branch import Handle
@@ -229,7 +230,7 @@ class PrefixCache:
         tokens = _not_empty(renderer.prefix(prompt, tools))
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
-        self._manager.verify_weights()
+        verify_weights(self._manager)
         request = upkeep.warm_up(handle, tokens, renderer.images)
         request.prompt = Prompt(is_warm_up=True, may_shift=False)
         request.cancel = self._options.cancel

@@ -14,6 +14,7 @@ from functools import partial
 
 from llamaprefix import forking
 from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.cache.verification import verify_adapters
 from llamaprefix.core.branch import Handle
 from llamaprefix.engine import openmp
 from llamaprefix.errors import Cancelled, ClosedError, StateError
@@ -158,7 +159,7 @@ class EngineLoop:
 
     def _step_alone(self, request: Request) -> None:
         try:
-            self.manager.verify_adapters()
+            verify_adapters(self.manager)
             self._runner.run(self.scheduler.schedule_alone(request))
         finally:  # an exception here reaches its caller directly
             self.scheduler.placing, self._runner.decoding = None, []
@@ -211,7 +212,7 @@ class EngineLoop:
             self._runner.deliver()
         if delay > 0:
             return delay
-        self.manager.verify_adapters()
+        verify_adapters(self.manager)
         if not (scheduled := self.scheduler.schedule(now)):
             self._runner.deliver()
             return _POLL_SECONDS if self.scheduler else None

@@ -15,6 +15,7 @@ from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Findings, Prompt
+from llamaprefix.cache.verification import verify_files, verify_weights
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.images import whole
 from llamaprefix.core.plan import Demand
@@ -92,7 +93,7 @@ def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Br
 
 def prepare(loop: EngineLoop) -> None:
     """Before a prompt: make sure that what the cache holds is sound, and has every pin."""
-    loop.manager.verify_weights()
+    verify_weights(loop.manager)
     _mend_pins(loop)
 
 
@@ -114,7 +115,7 @@ def flush(loop: EngineLoop) -> bool:
     manager, writer = loop.manager, loop.manager.writer
     if writer is None:
         return manager.call(lambda: True)
-    manager.verify_files()
+    verify_files(manager)
     for _ in range(2):  # the first pass may find the store damaged, and start it again
         manager.call(lambda: None)  # copies what finished requests have left
         writer.write()
