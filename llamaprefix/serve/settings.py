@@ -15,7 +15,7 @@ from llamaprefix.dropin.chat_handler import EventHandler
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.engine.identity import USUAL
 from llamaprefix.serve.request import Request
-from llamaprefix.serve.tuning import TunedLlama, default_arguments
+from llamaprefix.serve.tuning import TunedLlama, default_arguments, limit_malloc_arenas
 
 log = logging.getLogger("llamaprefix.misses")
 
@@ -70,6 +70,7 @@ class Settings:
         return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx) + images
 
     def load(self) -> Llama:
+        limit_malloc_arenas()
         given = {name: value for name, value in self.llama.items() if value is not None}
         is_exact = bool(self.cache.get("deterministic"))
         chosen = default_arguments(given, neighbours=self.neighbours, is_exact=is_exact)

@@ -6,6 +6,8 @@ state on disk.
 
 from __future__ import annotations
 
+import ctypes
+import platform
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -28,6 +30,17 @@ from llamaprefix.engine.upstream import LlamaContext
 _CONTEXTS_ON_CPU, _CONTEXTS_ON_GPU = 4, 16  # the most that the pool holds
 _BATCH_ON_CPU, _BATCH_ON_GPU = 512, 2048
 _DENSE_PARALLEL = 32
+_M_ARENA_MAX = -8  # of glibc's malloc.h
+
+
+def limit_malloc_arenas() -> None:
+    """Let the process's threads reuse each other's freed memory. Call it before they start.
+
+    glibc gives threads up to eight arenas for each core, and each keeps the most that it ever
+    held. A server would grow as its requests' largest buffers land in one after another.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)
 
 
 def default_arguments(given: dict[str, Any], *, neighbours: int, is_exact: bool) -> dict[str, Any]:

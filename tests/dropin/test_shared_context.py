@@ -26,6 +26,7 @@ from tests.support import (
     is_on_disk,
     stock,
     text,
+    tolerance_for,
     until,
     user,
     wrapped,
@@ -62,8 +63,8 @@ def set_adapter(llm, on=True, call=api.llama_set_adapters_lora):
     assert call(llm.ctx, *given) == 0
 
 
-def assert_close(logits, expected):
-    assert np.abs(logits - expected).max() <= TOLERANCE
+def assert_close(logits, expected, tolerance=TOLERANCE):
+    assert np.abs(logits - expected).max() <= tolerance
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -93,7 +94,8 @@ def test_sequence_0_has_the_last_request_as_on_stock(load, kind, is_kept, flash)
     ctx = llm.ctx if is_kept else None
     for prompt in (A, B, [*A[:100], 10]):
         llm(prompt, max_tokens=3)
-    assert_close(decode(ctx or llm.ctx, [65]), cold(llm, [*llm.eval_tokens, 65])[-1])
+    logits = decode(ctx or llm.ctx, [65])
+    assert_close(logits, cold(llm, [*llm.eval_tokens, 65])[-1], tolerance_for(llm))
     assert ask(llm, B).decoded == 1
 
 

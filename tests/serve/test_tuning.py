@@ -2,6 +2,9 @@
 
 import contextlib
 import itertools
+import platform
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -284,3 +287,26 @@ def test_the_server_prints_what_it_chose():
     with serving("--n-ctx", "512", "--n-gpu-layers", "0") as server:
         assert "On the CPU with --flash-attn, --n-threads 1" in server.log
         assert "--n-batch 512, --pool-tokens 2048, --parallel 32" in server.log
+
+
+THREADS_IN_TURN = """
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+
+from llamaprefix.serve.settings import Settings
+
+llm = Settings(sys.argv[1], {"n_ctx": 512}).load()
+threads = [ThreadPoolExecutor(1) for _ in range(12)]
+before = psutil.Process().memory_info().rss
+for thread in threads:
+    thread.submit(lambda: len(b"x" * 10**7)).result()
+print(psutil.Process().memory_info().rss - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is tuned")
+def test_a_thread_reuses_the_memory_that_another_has_freed():
+    grown = subprocess.check_output([sys.executable, "-c", THREADS_IN_TURN, tiny_model()])
+    assert int(grown) < 4 * 10**7

@@ -23,6 +23,7 @@ from llamaprefix.serve.app import make_app
 from llamaprefix.serve.gate import Rules
 from llamaprefix.serve.service import LocalService
 from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.tuning import limit_malloc_arenas
 from llamaprefix.store import upkeep
 from llamaprefix.store.directory import Directory
 from llamaprefix.testing import tiny_model
@@ -44,6 +45,7 @@ LEVEL = {
 
 def soak(kind, operations, seed, on_window=lambda figures: None):
     """Returns the totals, and the figures of each window of the long life."""
+    limit_malloc_arenas()  # as a server does first; here the users' threads start before it
     model, windows = tiny_model(KINDS[kind]), []
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
