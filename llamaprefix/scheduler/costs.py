@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 import numpy as np
 
 _HOPED_COST = 0.2  # of a further token, in steps, until a batch that long has been measured
-_SAMPLES, _SWITCH_SAMPLES = 7, 15
+_SAMPLES, _SWITCH_SAMPLES, _PACE_SAMPLES = 7, 15, 5
 _EPOCH = 4096  # decodes; a size that none of them had is forgotten, and so is tried afresh
 
 
@@ -21,13 +21,19 @@ class BatchCosts:
 
     A decode of another size than the one before also rebuilds the graph, which takes `switch`
     seconds more. That is measured from two decodes of one size in a row, and from nothing that was
-    learnt. Were it left in the factors, they would rise and the pace would fall without end.
+    learnt.
+
+    The pace is read off the factors, and they off the pace, so an error could go round and grow
+    without end. Hence the pace comes only from the latest decodes, and a factor that is known is
+    revised only on a switch up from a smaller size: none depends on itself.
     """
 
     def __init__(self) -> None:
         self.switch = 0.0
         self.last_size = 0
+        self._decoded_size = 0  # as `last_size`, but a prefill leaves it
         self._pace = 1.0
+        self._paces: deque[float] = deque(maxlen=_PACE_SAMPLES)  # since the size last changed
         self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
         self._factors: dict[int, float] = {}
         self._curve: tuple[list[int], list[float]] = [], []
@@ -48,7 +54,6 @@ class BatchCosts:
         return self._pace * factor if n_tokens else 0.0
 
     def note(self, n_tokens: int, seconds: float) -> None:
-        """When a size repeats, a change is the pace's. Its own factor is learnt at a switch."""
         is_switch = n_tokens != self.last_size
         if not is_switch and self._after_switch is not None:
             self._switches.append(self._after_switch - seconds)
@@ -57,11 +62,15 @@ class BatchCosts:
         self._after_switch = seconds if is_switch else None
 
         if is_switch:
-            self._add_sample(n_tokens, max(seconds - self.switch, seconds / 4))
-        elif len(self._samples[n_tokens]) <= 2:
+            seconds = max(seconds - self.switch, seconds / 4)
+        if n_tokens != self._decoded_size:
+            self._paces.clear()
+        if n_tokens > self._decoded_size or len(self._samples[n_tokens]) <= 2:
             self._add_sample(n_tokens, seconds)
         else:
-            self._pace *= min(max(seconds / self.of(n_tokens), 0.5), 2.0) ** 0.25
+            self._paces.append(seconds / self._factors[n_tokens])
+            self._pace = statistics.median_low(self._paces)
+        self._decoded_size = n_tokens
 
         self._sizes_of_epoch.add(n_tokens)
         self._n_decodes += 1
@@ -87,6 +96,7 @@ class BatchCosts:
             for size in self._sizes_of_epoch
         }
         self._pace = 1.0
+        self._paces.clear()
         self._samples.clear()
         self._factors.clear()
         self._sizes_of_epoch.clear()

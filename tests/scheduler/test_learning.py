@@ -33,6 +33,20 @@ def test_costs_stay_near_the_measured_ones_whatever_a_switch_costs(switch):
             assert costs.of(1) == pytest.approx(1, rel=0.25)
 
 
+@pytest.mark.parametrize("switches", [{1: 0, 2: 0, 3: 2}, {1: 2, 2: 2, 3: 0}])
+def test_a_busy_machine_does_not_spoil_the_cost_of_a_size_that_is_seldom_used(switches):
+    """No one `switch` is right for all sizes, and a fifth of the decodes wait for a core."""
+    costs, rng, size, errors = BatchCosts(), random.Random(0), 1, []
+    for number in range(50_000):
+        last, size = size, size if rng.random() < 0.8 else rng.choice([1, 2, 3])
+        size = 8 if number % 1000 < 20 and number % 2 else min(size, 3)
+        seconds = 4 + size + switches.get(size, 1) * (size != last)
+        costs.note(size, seconds * (rng.uniform(1, 20) if rng.random() < 0.2 else 1))
+        if number % 1000 == 999:
+            errors.append(abs(np.log(costs.of(8) / costs.of(1) / 2.4)))
+    assert np.median(errors) < np.log(1.3)
+
+
 def test_a_size_that_was_slow_once_is_tried_again():
     costs = BatchCosts()
     for size, seconds in [(1, 1.0), (4, 50.0)] * 5:
