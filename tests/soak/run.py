@@ -32,7 +32,7 @@ from tests.soak.users import DirectUsers, Oracle, Users
 
 KINDS = {"dense": "dense", "hybrid": "qwen35"}  # a hybrid that can take a draft back
 RAM, CONNECTIONS, SHORT_LIVES, WINDOWS = "4MB", 3, 5, 24
-SHORT_SHARE, HTTP_SHARE = 0.01, 0.091  # of the operations: in all short lives; in the long one
+SHORT_SHARE, HTTP_SHARE = 0.02, 0.09  # of the operations: in all short lives; in the long one
 ADVICE = ("On the CPU", "Note:", "Serving", "llama_context", "--shared-prompt", "keeps missing")
 # The most that the last third of the long life may differ from its second sixth, as a factor.
 LEVEL = {

@@ -7,8 +7,8 @@ from tests.soak.run import KINDS, drifting, soak
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_short_soak_fails_no_request(kind):
-    totals, _ = soak(kind, 10_000, seed=1)
-    assert totals["operations"] >= 10_000 and totals["generations"] > 250
+    totals, _ = soak(kind, 6000, seed=1)
+    assert totals["operations"] >= 6000 and totals["generations"] > 300
     wanted = ("edits", "disconnects", "deletions", "replies checked against cold")
     assert all(totals[name] for name in wanted)
 

@@ -46,7 +46,7 @@ class Oracle:
 class Users:
     """A few users on one connection, so that each does one thing at a time."""
 
-    weights = WEIGHTS | {"look_up": 80, "count_tokens": 170, "watch": 1}
+    weights = WEIGHTS | {"look_up": 60, "count_tokens": 60, "watch": 1}
 
     def __init__(self, seed, oracle, directory):
         self.totals = Counter()
@@ -187,7 +187,7 @@ class Users:
 class DirectUsers(Users):
     """The same users, who call the server's own model without HTTP, which is quicker."""
 
-    weights = WEIGHTS | {"look_up": 1000, "count_tokens": 11000}
+    weights = WEIGHTS | {"look_up": 1500, "count_tokens": 4500}
 
     def hang_up(self, name, chat):
         body = {"max_tokens": 200, "stream": True, "logit_bias": {EOS: -100}}
