@@ -20,6 +20,7 @@ from llama_cpp.llama import Llama as Stock
 from llamaprefix.dropin.context import CallSampler
 from llamaprefix.scheduler import drafts
 from llamaprefix.scheduler.costs import BatchCosts
+from llamaprefix.scheduler.runner import Runner
 from llamaprefix.testing import KINDS, tiny_model
 
 TOLERANCE = 0.01
@@ -110,11 +111,12 @@ def wrapped(name, wrapper):
 class Meter:
     """Counts the tokens decoded and the states copied, at the engine calls.
 
-    `probes` are those of the tokens that checked the weights, after `llm.ctx` was taken.
+    `probes` are those of the tokens that checked the weights, after `llm.ctx` was taken, and
+    `ahead` those of lookahead, which may begin as soon as a reply is out.
     """
 
     def __enter__(self):
-        self.decoded = self.copies = self.probes = 0
+        self.decoded = self.copies = self.probes = self.ahead = 0
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(wrapped("llama_decode", self._decode))
         for name in ENGINE_CALLS:
@@ -127,8 +129,10 @@ class Meter:
 
     def _decode(self, real, ctx, batch):
         self.decoded += batch.n_tokens
-        callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-        self.probes += batch.n_tokens * ("check_weights" in callers)
+        callers = {frame.f_code: frame for frame, _ in traceback.walk_stack(None)}
+        self.probes += batch.n_tokens * any(code.co_name == "check_weights" for code in callers)
+        if step := callers.get(Runner._decode.__code__):
+            self.ahead += batch.n_tokens * step.f_locals["parts"][0].handle.is_lookahead
         return real(ctx, batch)
 
     def _copy(self, real, *args):

@@ -366,8 +366,6 @@ class DeletingTraffic(SharingTraffic):
         self.start_up(ram=250_000, pool=None, n_batch=48)
         for how in ("forget", "clear", "expire"):
             self.secret(n, how, self.rng.choice(["", "b"]), self.rng.choice([2, 11]))
-        for in_a_worker in (False, True):
-            self.interrupted_request((0, "grow", n), {}, {"in_a_worker": in_a_worker}, 40, True)
 
     @rule(
         n=numbers,
@@ -416,9 +414,25 @@ class ServedTraffic(Traffic):
         return Settings(str(self.path), arguments | {"n_gpu_layers": 0}, cache).load()
 
 
+def interrupt_on_both_threads(traffic):
+    """Random traffic may happen to miss one of them."""
+    traffic.start_up(ram="1GiB", pool=None, n_batch=48)
+    try:
+        for nth, flag in itertools.product(range(0, 90, 3), [False, True]):
+            if SEEN["fault on", False] and SEEN["fault on", True]:
+                break
+            way = {"has_hook": not flag, "in_a_worker": flag}
+            traffic.interrupted_request((0, "new", nth + 60), {}, way, nth, after=True)
+            traffic.answers_equal_cold()
+            traffic.records_agree()
+    finally:
+        traffic.teardown()
+
+
 def run(kind, machine=Traffic, **options):
     SEEN.clear()
     run_state_machine_as_test(lambda: machine(kind, **options), settings=SETTINGS)
+    interrupt_on_both_threads(machine(kind, **options))
     for what in itertools.product(["sampled on", "fault on"], [False, True]):
         assert SEEN[what], f"never {what[0]} {'the loop' if what[1] else 'a caller'}'s thread"
 

@@ -67,7 +67,7 @@ for turn in range(2):
     for chat in chats:
         with Meter() as meter:
             say([dict(message) for message in chat])
-        decoded.append(meter.decoded)
+        decoded.append(meter.decoded - meter.ahead)
         chat += [dict(role="assistant", content="Yes."), user("And then?")]
 print(json.dumps(decoded))
 """

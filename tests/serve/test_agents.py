@@ -114,7 +114,7 @@ def test_each_family_s_call_is_a_call_and_the_next_step_hits(name, choice):
         assert whole["finish_reason"] == "tool_calls"
         with Meter() as meter:
             second = server.chat([*ASKED, *answering(streamed)], tools=TOOLS, max_tokens=1)
-        assert cached(second) == second["usage"]["prompt_tokens"] - meter.decoded
+        assert cached(second) == second["usage"]["prompt_tokens"] - (meter.decoded - meter.ahead)
         if "gemma" not in name:  # whose template drops the empty thought that its prompt ends with
             assert cached(second) >= first["usage"]["total_tokens"] - 1
 

@@ -121,7 +121,7 @@ def test_cache_control_puts_a_checkpoint_where_the_next_request_parts(hint):
         blocks = [rules, {"type": "text", "text": ending}]
         with Meter() as meter:
             server.post("/v1/messages", system=blocks, messages=ASKED, max_tokens=1)
-        return meter.decoded
+        return meter.decoded - meter.ahead
 
     with routes(tiny_model("hybrid")) as server:
         assert decoded("It is noon.") > 200
