@@ -380,6 +380,8 @@ class DeletingTraffic(SharingTraffic):
         self.streams.append(stream := llm(prompt, max_tokens=10, stream=True, **GREEDY))
         self.advance(stream, steps)
         self.request((n % 4, "grow", n), {}, {}, 2)
+        if steps > 10 and not SEEN["deleted what was evicted"]:  # once, whatever chance does
+            self.push_out(secret[-20:])
         SEEN["deleted what was evicted"] += not is_in_memory(self.llm, secret[-20:])
         if how == "expire":
             stream.close()  # reading on would be a use
@@ -391,6 +393,13 @@ class DeletingTraffic(SharingTraffic):
         with contextlib.suppress(PinError):
             SEEN["deleted under a stream"] += bool(list(stream))
         self.deleted_text_is_nowhere()
+
+    def push_out(self, tokens):
+        for seed in range(90):
+            if not is_in_memory(self.llm, tokens):
+                return
+            with contextlib.suppress(PinError):
+                self.llm(text(seed, 300), max_tokens=1)
 
     def let_all_expire(self):
         self.wait_for_the_loop()
