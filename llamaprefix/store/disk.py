@@ -216,8 +216,11 @@ class DiskTier:
 
 
 def _touch(index: Index, pages: Pages, after: int, now: int) -> None:
+    """Date a path, with the checkpoints that its request may have resumed from or passed."""
     chain = index.chain(pages, after)
-    for row in (*chain.blocks[-1:], *index.checkpoints(pages, chain)[-1:]):
+    checkpoints = index.checkpoints(pages, chain)
+    used = [row for row in checkpoints if row.end >= after] or checkpoints[-1:]
+    for row in (*chain.blocks[-1:], *used):
         index.touch(row, min(row.end, chain.length), now)
 
 

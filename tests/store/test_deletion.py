@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from llamaprefix import CacheConfig, ConfigError
+from llamaprefix.store.directory import Directory
 from llamaprefix.store.index import Index
 from llamaprefix.testing import KINDS
 from tests.cli.test_store_commands import run
@@ -251,6 +252,19 @@ def test_a_question_expires_though_the_start_of_its_block_is_in_use(start, folde
     until(is_gone, seconds=30)
     llm.close()
     assert ask(start(kind), rules + OTHER).decoded == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_repeated_request_renews_the_checkpoint_that_it_resumes_from(start, folder, kind):
+    llm = start(kind)
+    for _ in range(2):
+        repeated = time.time_ns()
+        ask(llm, OTHER)
+        assert llm.prefix_cache.flush()
+    llm.close()
+    with Directory(folder.parent).writing() as index:
+        index.db.execute("UPDATE objects SET used = 0 WHERE used < ?", (repeated,))
+    assert ask(start(kind, {"ttl": 3600}), OTHER).decoded == 1
 
 
 @pytest.mark.parametrize("code", ["INTERRUPT", "PROTOCOL", "SCHEMA", "ERROR", "AUTH"])
