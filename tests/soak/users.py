@@ -16,9 +16,10 @@ from tests.support import EOS, QUIET, TOLERANCE, WAIT, Stock, is_on_disk, system
 
 RULES = [words(seed, length) for seed, length in enumerate((40, 150, 300))]
 LONGEST_CHAT, MOST_CHATS = 900, 4  # characters; of one user
+TEMPERATURES = (0, 0, 0.8)
 CHECKED_SHARE = 0.05  # of the replies on Chat Completions
 WEIGHTS = {"turn": 70, "edit": 12, "regenerate": 18, "hang_up": 10, "forget": 8, "clear": 1}
-WEIGHTS |= {"warm": 10, "pin": 2}
+WEIGHTS |= {"warm": 10, "pin": 2, "say_again": 3}
 
 
 class Oracle:
@@ -77,6 +78,11 @@ class Users:
     def regenerate(self, name, chat):
         self._reply(name, chat[:-2] if len(chat) > 2 else chat)
 
+    def say_again(self, name, chat):
+        """A long reply, twice. Drafts don't pay on a tiny model's short ones."""
+        for _ in range(2):
+            self._reply(name, chat, longest=160, temperatures=[0])
+
     def hang_up(self, name, chat):
         """Sometimes the chat is deleted at once, while the server may still be answering."""
         body = {"messages": chat, "max_tokens": 200, "stream": True, "logit_bias": {EOS: -100}}
@@ -131,11 +137,11 @@ class Users:
     def _question(self):
         return self._words(self._rng.randint(1, 60))
 
-    def _reply(self, name, chat):
+    def _reply(self, name, chat, longest=24, temperatures=TEMPERATURES):
         """In any protocol, streamed or not. Each names its user in its own way."""
         rng = self._rng
-        common = {"temperature": rng.choice([0, 0, 0.8]), "logit_bias": {EOS: -100}}
-        length, way = rng.randint(1, 24), rng.random()
+        common = {"temperature": rng.choice(temperatures), "logit_bias": {EOS: -100}}
+        length, way = longest - rng.randrange(24), rng.random()
         self.totals["generations"] += 1
         if way < 0.15:
             body = {"input": chat, "max_output_tokens": length, "safety_identifier": name}
@@ -201,10 +207,10 @@ class DirectUsers(Users):
     def pin(self, name, chat):
         self._view(name).prefix_cache.pin(chat[:1]).release()
 
-    def _reply(self, name, chat):
-        body = {"temperature": self._rng.choice([0, 0, 0.8]), "logit_bias": {EOS: -100}}
+    def _reply(self, name, chat, longest=24, temperatures=TEMPERATURES):
+        body = {"temperature": self._rng.choice(temperatures), "logit_bias": {EOS: -100}}
         is_checked = self._rng.random() < CHECKED_SHARE
-        body |= {"max_tokens": self._rng.randint(1, 24), "logprobs": is_checked}
+        body |= {"max_tokens": longest - self._rng.randrange(24), "logprobs": is_checked}
         choice = self._view(name).create_chat_completion(chat, **body)["choices"][0]
         self.totals["generations"] += 1
         if is_checked:
