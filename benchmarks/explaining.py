@@ -10,7 +10,7 @@ from pathlib import Path
 import llamaprefix
 from benchmarks import report
 from benchmarks.libraries import counting
-from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.replay.findings import Findings, Replay
 from llamaprefix.replay.log import Logged, read_log
 from llamaprefix.testing import tiny_model
@@ -43,10 +43,9 @@ def against_a_real_run(log: Path) -> Iterator[bool]:
 
 
 def _explain(requests: Iterable[Logged]) -> Findings:
-    with contextlib.closing(Vocabulary(tiny_model())) as vocabulary:
-        replay = Replay(vocabulary, _CAPACITY, _N_CTX)
-        for request in requests:
-            replay.serve(request)
+    replay = Replay(Vocabulary.from_file(tiny_model()), _CAPACITY, _N_CTX)
+    for request in requests:
+        replay.serve(request)
     return replay.findings
 
 

@@ -14,7 +14,7 @@ from llama_cpp import llama_cpp as api
 
 from benchmarks import report
 from benchmarks.contestant import Setup
-from llamaprefix.engine.batch import Batch
+from llamaprefix.engine.batch import BatchBuffer
 from llamaprefix.engine.upstream import LlamaContext
 
 _CELLS, _BATCHES, _TRIALS = (200, 1400), (1, 30, 63, 64), 7
@@ -45,7 +45,10 @@ def flash_against_plain(setup: Setup) -> None:
 
 def order_of_cells(setup: Setup) -> None:
     """One pool with flash attention, in which the sequences take turns to get so many cells."""
-    llm, batch = Llama(str(setup.model), n_gpu_layers=setup.gpu_layers, verbose=False), Batch(512)
+    llm, batch = (
+        Llama(str(setup.model), n_gpu_layers=setup.gpu_layers, verbose=False),
+        BatchBuffer(512),
+    )
     params = api.llama_context_default_params()
     params.n_threads = params.n_threads_batch = setup.threads
     params.n_ctx, params.n_seq_max, params.kv_unified = 8192, _SEQUENCES, True

@@ -51,7 +51,7 @@ def _turn(llm: Any, chat: list[Any], reply: list[int]) -> tuple[float, float]:
 
 
 def wait_for_lookahead(llm: llamaprefix.Llama) -> None:
-    lookahead = llm._prefix_frames.backend.lookahead
+    lookahead = llm._prefix_frames.backend.model.lookahead
     while lookahead is not None and not lookahead.is_done:
         time.sleep(0.02)
 
@@ -109,7 +109,7 @@ def when_trim_cuts(setup: Setup) -> Iterator[bool]:
 def when_interrupted(setup: Setup) -> Iterator[bool]:
     script, rng = Script(setup.model), random.Random(0)
     without, llm = (_load(setup, {"lookahead": on}, 2048, thinks=True) for on in (False, True))
-    lookahead, more = llm._prefix_frames.backend.lookahead, []
+    lookahead, more = llm._prefix_frames.backend.model.lookahead, []
     for trial in range(11):
         chat = [script.message("user", trial, QUESTION_TOKENS)]
         _, reply = _reply(script, trial, 150, thought=5)

@@ -31,9 +31,10 @@ from benchmarks.script import SAMPLING, Script
 from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
 from llamaprefix.engine.batch import Run
-from llamaprefix.serve.app import make_app
-from llamaprefix.serve.gate import Rules
+from llamaprefix.serve.http.app import make_app
+from llamaprefix.serve.http.gate import Rules
 from llamaprefix.serve.service import LocalService
+from llamaprefix.serve.settings import Settings
 
 _USERS, _REPLY, _QUESTION, _WAVES, _N_CTX = 32, 128, 20, 7, 256
 _BARE = "a bare loop"
@@ -93,7 +94,8 @@ class _Host:
     def listen(self) -> int:
         listener = socket.create_server(("127.0.0.1", 0))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        app = make_app(LocalService(self._llm, tenants=0), Rules(max_body=2**20))
+        model, settings = self._llm._prefix_frames.backend.model, Settings(self._llm.model_path)
+        app = make_app(LocalService(model, settings), Rules(max_body=2**20))
         server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
         threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
         return int(listener.getsockname()[1])
@@ -262,4 +264,4 @@ def _targets(waves: dict[str, list[_Wave]]) -> Iterator[bool]:
         if best is not None:
             ratios = [b.seconds / a.seconds for a, b in zip(waves[name], waves[best], strict=True)]
             what = f"{name}, tokens a second, against {best}"
-            yield report.target(what, median(ratios), 1, ratios, at_least=True)
+            yield report.target(what, median(ratios), 1.2, ratios, at_least=True)

@@ -90,6 +90,21 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
             {"n_ctx": 768, "slots": 32},
             at_once=32,
         ),
+        "one-user": Workload(
+            "One user", partial(chats, turns=41, users=1, opening=250), {"n_ctx": 8192}
+        ),
+        "long": Workload(
+            "A lone 6,000-token chat",
+            partial(chats, opening=6000, turns=9, users=1),
+            {"n_ctx": 8192},
+            most=1.02,
+        ),
+        "long-4": Workload(
+            "Four 4,000-token chats at once",
+            partial(chats, opening=4000, turns=6),
+            {"n_ctx": 5120, "slots": 4},
+            at_once=4,
+        ),
         "no-reuse": Workload("Nothing to reuse", workloads.no_reuse, most=1.02),
     }
     return {name: each for name, each in every.items() if agent_log or name != "agents"}
@@ -98,7 +113,7 @@ def catalogue(agent_log: Path | None) -> dict[str, Workload]:
 def for_a_gpu() -> list[Workload]:
     chats, usual = workloads.interleaved, catalogue(None)
     return [
-        Workload("One user", partial(chats, turns=17, users=1), {"n_ctx": 8192}),
+        usual["one-user"],
         usual["concurrent"],
         usual["concurrent-32"],
         Workload(

@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,8 +19,10 @@ from benchmarks.race import token_bytes
 from benchmarks.script import Request, Script
 from benchmarks.workloads import interleaved
 from llamaprefix.cache.fingerprints import route_of
+from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.renderer import Renderer
 from llamaprefix.core.routing import Router
-from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.replay import policies
 from llamaprefix.replay.fleet import replay_on
 from llamaprefix.replay.trace import read_trace
@@ -43,8 +46,9 @@ def routers() -> Iterator[bool]:
     cache = {"ram": _RAM_TOKENS * token_bytes(model)}
     settings = Settings(str(model), {"n_ctx": _N_CTX, "n_threads": 1}, cache)
     combined = {"ram": _REPLICAS * cache["ram"], "pool_tokens": _REPLICAS * _N_CTX}
-    with contextlib.closing(replace(settings, cache=combined).load()) as llm:
-        results = {_ONE: asyncio.run(_drive(lambda user: LocalService(llm, 0), model))}
+    with contextlib.closing(replace(settings, cache=combined).load()) as one:
+        local = LocalService(one, settings)
+        results = {_ONE: asyncio.run(_drive(lambda user: local, model))}
     with cluster.local_or_joined(None, _REPLICAS):
         for label, router in {
             "Ray's default router": f"{_ROUTERS[0]}.PowerOfTwoChoicesRequestRouter",
@@ -66,13 +70,14 @@ def routers() -> Iterator[bool]:
 
 def _choosing(model: Path) -> float:
     """Seconds to tokenize a chat's last turn, hash it and rank the replicas, without Ray."""
-    script, vocabulary, router = Script(model), Vocabulary(str(model), None), Router[int]()
+    script, vocabulary, router = Script(model), Vocabulary.from_file(model), Router[int]()
+    prompter = Prompter(vocabulary, partial(vocabulary.tokenize, namespace=""))
     requests = list(interleaved(script, rules=400, opening=400, turns=_TURNS, users=_USERS))
     idle, seconds = dict.fromkeys(range(_REPLICAS), 0), []
     for number, request in enumerate(requests):
         started = time.perf_counter()
         route = route_of(
-            "", vocabulary.renderer(2**20).request(request.arguments["messages"], None)[0]
+            "", Renderer(prompter, 2**20).request(request.arguments["messages"], None)[0]
         )
         chosen = router.rank(route, idle)[0]
         router.sent(chosen, number, route)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from statistics import median, quantiles
@@ -35,9 +37,17 @@ def target(
 ) -> bool:
     met = value >= bound if at_least else value <= bound
     middle = (
-        " ({0:.2f} to {2:.2f})".format(*quantiles(spread, method="inclusive")) if spread else ""
+        " ({:.2f} to {:.2f}, {} pairs)".format(*_interval(spread), len(spread)) if spread else ""
     )
     wanted = f"at {'least' if at_least else 'most'} {bound:g}{unit}"
     print(f"- {what}: {value:.3f}{unit}{middle}, target {wanted}: {'met' if met else 'MISSED'}")
     sys.stdout.flush()
     return met
+
+
+def _interval(ratios: Sequence[float]) -> tuple[float, float]:
+    """A 95% confidence interval of the median, by the sign test. Below six pairs, the range."""
+    ordered, count = sorted(ratios), len(ratios)
+    tails = itertools.accumulate(math.comb(count, below) / 2**count for below in range(count))
+    cut = max(0, sum(tail <= 0.025 for tail in tails) - 1)
+    return ordered[cut], ordered[-1 - cut]

@@ -6,7 +6,6 @@ from llamaprefix.dropin.asynchronous import AsyncLlama
 from llamaprefix.dropin.chat_handler import ChatHandler
 from llamaprefix.dropin.install import install
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.prefix_cache import Pin, PrefixCache
 from llamaprefix.errors import (
     ClosedError,
     ConfigError,
@@ -19,6 +18,7 @@ from llamaprefix.errors import (
     StateError,
     StoreError,
 )
+from llamaprefix.model.prefix_cache import Pin, PrefixCache
 from llamaprefix.report import Cell, Reason, Report, Score, Stats
 
 __all__ = [

@@ -12,6 +12,7 @@ from typing import Any, Literal
 from llamaprefix.errors import ConfigError
 
 _SIZE = re.compile(r"\s*(\d{1,20}(?:\.\d{1,20})?)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_AS_TUNE: Any = None  # the default of a flag that `tune` turns on
 _MOST = {"pool_tokens": 2**30, "parallel": 63}
 
 
@@ -38,11 +39,15 @@ class CacheConfig:
     shift: bool = False
     overflow: Literal["error", "trim"] = "error"
     deterministic: bool = False
-    draft: bool = False
-    lookahead: bool = False
+    draft: bool = _AS_TUNE
+    lookahead: bool = _AS_TUNE
     ttl: float | None = None
+    tune: bool = False
 
     def __post_init__(self) -> None:
+        for name in ("draft", "lookahead"):
+            if getattr(self, name) is _AS_TUNE:
+                object.__setattr__(self, name, self.tune)
         parse_size("ram", self.ram)
         parse_size("disk", self.disk)
         path = (
@@ -54,7 +59,7 @@ class CacheConfig:
             count = getattr(self, name)
             if count is not None and not (type(count) is int and 0 < count <= most):
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {count!r}")
-        for name in ("shift", "deterministic", "draft", "lookahead"):
+        for name in ("tune", "shift", "deterministic", "draft", "lookahead"):
             require_flag(name, getattr(self, name))
         if self.ttl is not None and not (type(self.ttl) in (int, float) and 0 < self.ttl < 2**32):
             raise ConfigError(f"ttl must be a number of seconds above 0, or None, not {self.ttl!r}")

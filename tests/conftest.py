@@ -15,6 +15,16 @@ if layers := os.environ.get("LLAMAPREFIX_GPU_LAYERS"):  # for ours, and for the 
     llama_cpp.Llama.__init__.__kwdefaults__["n_gpu_layers"] = int(layers)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the long sweeps")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+
+
 @pytest.fixture(params=[False, True], ids=["plain", "flash"])
 def flash(request):
     return request.param

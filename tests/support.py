@@ -204,7 +204,7 @@ def costing(monkeypatch, further_token):
 
 def looked_ahead(llm):
     """Wait until lookahead has nothing left to do."""
-    until(lambda: llm._prefix_loaded.backend.lookahead.is_done)
+    until(lambda: llm._prefix_loaded.backend.model.lookahead.is_done)
 
 
 @functools.cache

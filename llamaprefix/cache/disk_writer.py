@@ -21,7 +21,7 @@ from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.errors import ClosedError, LlamaPrefixError, StateError, StoreError
 from llamaprefix.store.addresses import page_start
 from llamaprefix.store.directory import StoreBusy
-from llamaprefix.store.disk import DiskTier, Parcel
+from llamaprefix.store.disk import DiskTier, PendingWrite
 from llamaprefix.store.weights import WeightFiles
 
 log = logging.getLogger("llamaprefix")
@@ -29,7 +29,7 @@ log = logging.getLogger("llamaprefix")
 QUEUE_BYTES = 256 * 1024**2
 _ARRIVAL_SECONDS = 0.5  # how long a lookup waits for state of its own that is being written
 _RETRY_SECONDS = 1.0
-_RECENT_PARCELS = 64
+_RECENT_WRITES = 64
 
 
 class DiskWriter:
@@ -50,10 +50,10 @@ class DiskWriter:
         self.is_locked_out = False  # by another process, as of the last write
         self._writing = forking.fork_safe_lock(forking.Order.DISK_WRITE)
         self._starting = forking.fork_safe_lock()
-        self._parcels: deque[Parcel] = deque()
-        self._recent: deque[tuple[int, tuple[str, int], Tokens]] = deque(maxlen=_RECENT_PARCELS)
-        self._n_queued = self._n_done = 0  # parcels, ever
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._pending: deque[PendingWrite] = deque()
+        self._recent: deque[tuple[int, tuple[str, int], Tokens]] = deque(maxlen=_RECENT_WRITES)
+        self._n_queued = self._n_done = 0  # writes, ever
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._drained = threading.Event()
         self._accepted = True
         self._is_stopped = False
@@ -86,11 +86,11 @@ class DiskWriter:
         return is_held or threading.current_thread() is self.thread
 
     def after_fork(self) -> None:
-        self.thread, self._bell, self._drained = None, queue.SimpleQueue(), threading.Event()
+        self.thread, self._wakeups, self._drained = None, queue.SimpleQueue(), threading.Event()
 
     def wake(self) -> None:
         """It takes no lock, so a finalizer may call it."""
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def look_up(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
         """What the disk has of `tokens`. Queued state that gets past `after` may first arrive."""
@@ -107,21 +107,21 @@ class DiskWriter:
     def write(self) -> bool:
         """Write the queue, in the calling thread. Returns False if the disk refused the last."""
         with self._writing:
-            while self._parcels:
-                parcel = self._parcels[0]
-                if self._weights.have_changed() or parcel.is_withdrawn:
-                    self._parcels.popleft()
+            while self._pending:
+                pending = self._pending[0]
+                if self._weights.have_changed() or pending.is_withdrawn:
+                    self._pending.popleft()
                     self._n_done += 1
                     continue
-                self._accepted = self._write(parcel)
+                self._accepted = self._write(pending)
                 if self.is_locked_out:
                     return False
                 if not self._accepted:
                     self._recent.clear()
-                for span in parcel.tip.ancestry() if self._accepted and parcel.tip else ():
-                    if span.namespace == parcel.namespace:
+                for span in pending.tip.ancestry() if self._accepted and pending.tip else ():
+                    if span.namespace == pending.namespace:
                         span.written = self.disk.generation
-                self._parcels.popleft()
+                self._pending.popleft()
                 self._n_done += 1
             self._drained.set()
             return self._accepted
@@ -136,8 +136,8 @@ class DiskWriter:
 
     def withdraw(self, is_void: Callable[[str], bool]) -> None:
         """Never write what is queued for those namespaces."""
-        for parcel in list(self._parcels):
-            parcel.is_withdrawn |= is_void(parcel.namespace)
+        for pending in list(self._pending):
+            pending.is_withdrawn |= is_void(pending.namespace)
         self._recent.clear()
 
     @contextlib.contextmanager
@@ -179,55 +179,66 @@ class DiskWriter:
         on_disk = common_prefix(stored.tokens, tokens)
         start = max(graft, on_disk, self._copied(scope, tokens, stored.as_of))
         room = self._room()
-        parcel = Parcel(tip.namespace, tokens, after=min(start, stored.after), graft=graft)
+        pending = PendingWrite(tip.namespace, tokens, after=min(start, stored.after), graft=graft)
         have = {piece.end for piece in stored.checkpoints if piece.end <= on_disk}
         edges = [*images.edges(tokens), tip.end]
         try:
-            while start < tip.end and (parcel.nbytes < room or not parcel.blobs):
+            while start < tip.end and (pending.nbytes < room or not pending.blobs):
                 page_end = graft + page_start(start - graft) + BLOCK_TOKENS
                 end = min(page_end, *(at for at in edges if at > start))
                 blob = executor.copy_block(branch, start, end, lambda size: True)
                 assert blob is not None
-                parcel.blobs[start, end], start = blob, end
+                pending.blobs[start, end], start = blob, end
             for span in tip.ancestry():
                 is_missing = (
-                    max(parcel.after, graft + 1) <= span.end <= start and span.end not in have
+                    max(pending.after, graft + 1) <= span.end <= start and span.end not in have
                 )
                 if is_missing and (blob := _checkpoint(executor, span)) is not None:
-                    parcel.blobs[span.end, span.end] = blob
+                    pending.blobs[span.end, span.end] = blob
         except StateError as error:
             log.warning("%s; it is not saved to disk", error)
             engine.reset_scratch()
             return True
-        parcel.blobs = dict(sorted(parcel.blobs.items()))
-        parcel.tokens, parcel.tip = tokens[:start], tip if start == tip.end else None
+        pending.blobs = dict(sorted(pending.blobs.items()))
+        pending.tokens, pending.tip = tokens[:start], tip if start == tip.end else None
         self._drained.clear()
         self._n_queued += 1
-        self._recent.append((self._n_queued, scope, parcel.tokens))
-        self._parcels.append(parcel)
+        self._recent.append((self._n_queued, scope, pending.tokens))
+        self._pending.append(pending)
         self.wake()
         return start == tip.end
+
+    def unwritten(self, executor: Executor) -> list[Span]:
+        """The ends of the paths to flush: first those in the engine, which others may push out."""
+        self.waiting.clear()
+        tips = {
+            exact_part(span)
+            for span in executor.tree.spans()
+            if not any(child.namespace == span.namespace for child in span.children.values())
+        }
+        unwritten = (tip for tip in tips if tip and tip.written != self.disk.generation)
+        return sorted(unwritten, key=lambda tip: (not tip.seqs, tip.used))
 
     def _work(self, collect: Callable[[], object]) -> None:
         while not self._is_stopped:
             self.write()
             try:
-                collect()  # each copy rings the bell again
+                collect()  # each copy wakes this thread again
             except ClosedError:
                 return
             except LlamaPrefixError as error:
                 log.warning("state was not copied for the disk: %s", error)
             with contextlib.suppress(queue.Empty):
-                while self.is_locked_out and not self._is_stopped and not self._bell.empty():
-                    self._bell.get()  # the pause below is what lets a flush or a fork have a turn
+                while self.is_locked_out and not self._is_stopped and not self._wakeups.empty():
+                    self._wakeups.get()  # so that the pause below lets a flush or a fork in
                 if not self._is_stopped:
-                    self._bell.get(timeout=_RETRY_SECONDS if self.is_locked_out else None)
+                    self._wakeups.get(timeout=_RETRY_SECONDS if self.is_locked_out else None)
 
-    def _write(self, parcel: Parcel) -> bool:
+    def _write(self, pending: PendingWrite) -> bool:
         for is_last_try in (False, True):  # a damaged index is made anew after one failure
             try:
                 self.is_locked_out = False
-                return self.disk.write(parcel)
+                return self.disk.write(pending)
             except StoreError as error:
                 self.is_locked_out = isinstance(error, StoreBusy)
                 if is_last_try or self.is_locked_out:
@@ -237,10 +248,10 @@ class DiskWriter:
         return False
 
     def _room(self) -> int:
-        return QUEUE_BYTES - sum(parcel.nbytes for parcel in list(self._parcels))
+        return QUEUE_BYTES - sum(pending.nbytes for pending in list(self._pending))
 
     def _copied(self, scope: tuple[str, int], tokens: Tokens, as_of: int) -> int:
-        """How much of `tokens` is in the parcels that a lookup made `as_of` could not yet see."""
+        """How much of `tokens` is in the writes that a lookup made `as_of` could not yet see."""
         unseen = (t for n, where, t in list(self._recent) if n > as_of and where == scope)
         return max((common_prefix(each, tokens) for each in unseen), default=0)
 

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from llamaprefix.cache.executor import Executor
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Match
 from llamaprefix.errors import ClosedError
-
-if TYPE_CHECKING:
-    from llamaprefix.cache.manager import KVCacheManager
 
 T = TypeVar("T")
 
@@ -23,15 +21,25 @@ _MOST_PATHS = 32
 _LOOK_BACK = 32  # tokens
 
 
+class CacheView(Protocol):
+    """What reports need of the manager. They hold a weak proxy, and so keep no cache alive."""
+
+    executor: Executor
+    forgettings: int  # it counts deletions and expiries
+
+    def is_current(self, span: Span | None) -> bool: ...
+    def read(self, look: Callable[[], T]) -> T: ...
+
+
 class OtherPaths:
     """The paths that a prompt parted from. One is noted at once, since it may soon be evicted;
     the rest are read from the tree if they are asked for."""
 
-    def __init__(self, manager: KVCacheManager, handle: Handle) -> None:
+    def __init__(self, manager: CacheView, handle: Handle) -> None:
         self.latest: list[Tokens] = []
-        self._manager = manager  # a weak proxy, so that a report keeps no cache alive
+        self._manager = manager
         self._namespace, self._graft = handle.namespace, handle.graft or 0
-        self._forgettings = manager.reporter.forgettings
+        self._forgettings = manager.forgettings
         self._tops: list[Span] = []
         self._length = 0
 
@@ -49,7 +57,7 @@ class OtherPaths:
             leaves = itertools.islice(self._leaves(self._tops), _MOST_PATHS)
             current = filter(self._manager.is_current, leaves)
             paths = [leaf.path_tokens()[self._length :] for leaf in current]
-            if self._manager.reporter.forgettings == self._forgettings:
+            if self._manager.forgettings == self._forgettings:
                 paths.insert(0, np.concatenate(self.latest))
             return list(filter(len, paths))
 
@@ -58,7 +66,7 @@ class OtherPaths:
     def just_before(self, prompt: Tokens) -> dict[int, list[Tokens]]:
         def read() -> dict[int, list[Tokens]]:
             forks = {}
-            tree, matched = self._manager.state.tree, prompt[: self._length]
+            tree, matched = self._manager.executor.tree, prompt[: self._length]
             spans = tree.match(self._namespace, matched, (), self._graft).spans
             for fork, ours in itertools.pairwise(spans):
                 if fork.end >= self._length - _LOOK_BACK and len(fork.children) > 1:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import ParamSpec
 
+from llamaprefix.cache.decoding import Decoding, NextTokens
 from llamaprefix.core import images
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
@@ -19,12 +20,11 @@ from llamaprefix.core.span import (
     Span,
     block_bytes,
 )
-from llamaprefix.core.stored import DamagedPiece, Piece
+from llamaprefix.core.stored import Blobs, DamagedPiece
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.context import NO_ROWS, Engine, Logits
-from llamaprefix.engine.layout import first_cells
-from llamaprefix.engine.projector import Image
+from llamaprefix.engine.saved import first_cells
 from llamaprefix.errors import StateError
 from llamaprefix.store.ram import RamTier
 
@@ -32,22 +32,8 @@ log = logging.getLogger("llamaprefix")
 P = ParamSpec("P")
 
 _SHORT_TAIL = 64
-
-
-Blobs = dict[Piece, Blob]  # state that has been read from disk
-
-
-@dataclass(slots=True)
-class Decoding:
-    """One sequence's part of a batch."""
-
-    branch: Branch
-    handle: Handle
-    start: int
-    tokens: Tokens
-    rows: int  # so many of the last tokens ask for logits
-    is_draft: bool = False  # all tokens but the first are guesses
-    image: Image | None = None  # that the tokens stand for
+DEFRAG_CELLS = 16  # that a sequence gains between two defragmentations
+_MOST_DEFRAG_CELLS = 96  # they may include a short turn; this bounds the memory of a move
 
 
 class Executor:
@@ -117,11 +103,26 @@ class Executor:
         """Parts of one length, in one batch. Their cells are provisional until `commit`."""
         self.decoding = parts
         at = self.state.table.position
-        runs = [Run(p.branch.seq, at(p.branch.seq, p.start), p.tokens, p.rows) for p in parts]
+        runs = [
+            Run(p.branch.seq, at(p.branch.seq, p.start), p.tokens, p.rows, p.stays_in_pool)
+            for p in parts
+        ]
         if parts[0].image is None:
             return self.engine.decode(runs)
         self.engine.decode_image(runs[0].seq, runs[0].position, parts[0].image)
         return [NO_ROWS]
+
+    def generate(self, parts: list[Decoding], sample: NextTokens) -> None:
+        """Decode a token of each part, and then those that `sample` gives, until it gives none."""
+        logits = self.decode(parts)
+        starts = [(part.branch.seq, self.position(part.branch, part.start)) for part in parts]
+        for step in itertools.count(1):
+            if not (tokens := sample(logits)):
+                return
+            runs = []
+            for (seq, position), token in zip(starts, tokens, strict=True):
+                runs.append(Run(seq, position + step, token, 1))
+            logits = self.engine.decode(runs)
 
     def commit(self, counts: list[int]) -> None:
         """Enter so many tokens of each part in the tree, and `seq_rm` the rest."""
@@ -136,6 +137,37 @@ class Executor:
         self.decoding = []
         if not self.state.token_bytes:
             self.state.token_bytes = max(1.0, self.engine.sizes(branch.seq)[0] / branch.length)
+
+    def defragment(self, branches: list[Branch]) -> None:
+        """Move the cells that shared steps have interleaved into one stretch for each branch.
+
+        A step gives its sequences one cell each, in turn. Attention then reads a sequence's cells
+        at a stride, which defeats a CPU's prefetching. No value or position changes.
+        """
+        table, tails = self.state.table, {}
+        for branch in branches:
+            seq, start = branch.seq, branch.defragmented
+            is_text = self.position(branch, branch.length) == branch.length
+            is_fit = 0 < branch.length - start <= _MOST_DEFRAG_CELLS and is_text
+            if is_fit and not self.engine.is_mirrored(seq):
+                tails[branch] = start
+            else:  # it is new, or has been cut back or read a long prompt since
+                branch.defragmented = branch.length
+        if not any(branch.length - start >= DEFRAG_CELLS for branch, start in tails.items()):
+            return
+        blocks = {}
+        for branch, start in tails.items():
+            branch.defragmented = branch.length
+            if not table.is_shared(branch.seq, start):
+                blocks[branch] = self.copy_block(branch, start, branch.length, lambda size: True)
+        self.unsure |= {branch.seq for branch in blocks}
+        for branch in blocks:
+            self.engine.seq_rm(branch.seq, tails[branch])
+        for branch, block in blocks.items():
+            assert block is not None
+            self.engine.restore_block(branch.seq, block, branch.length)
+        table.repack({branch.seq: tails[branch] for branch in blocks})
+        self.unsure.clear()
 
     def abandon(self, branch: Branch) -> None:
         """Keep the way to the branch's checkpoints, but not its window or recurrent state."""
@@ -295,7 +327,7 @@ class Executor:
         match step:
             case Repack():
                 self.engine.load_sequence(branch.seq, self.engine.save_sequence(branch.seq))
-                self.state.table.repack(branch.seq)
+                self.state.table.repack({branch.seq: 0})
             case Restore(block, stop):
                 self._restore(branch, block, stop, images.position(tokens, stop))
             case Load(span):

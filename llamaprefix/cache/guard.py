@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import logging
+import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from llamaprefix.cache.executor import Executor
+from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.engine.proof import take_signature
-
-if TYPE_CHECKING:
-    from llamaprefix.cache.manager import KVCacheManager
 
 log = logging.getLogger("llamaprefix")
 T = TypeVar("T")
+
+
+def share_context(manager: KVCacheManager) -> None:
+    """The drop-in calls this, from any thread, as it gives other code the context."""
+
+    def start_guarding() -> None:
+        manager.guard = manager.guard or ContextGuard(weakref.proxy(manager))
+
+    manager.read(start_guarding)
 
 
 class ContextGuard:

@@ -9,14 +9,14 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
 from llamaprefix.cache import recovery
 from llamaprefix.cache.audit import audit_records
+from llamaprefix.cache.decoding import Decoding, NextTokens
 from llamaprefix.cache.deletions import Deletions
 from llamaprefix.cache.disk_writer import DiskWriter
-from llamaprefix.cache.executor import Blobs, Decoding, Executor
-from llamaprefix.cache.guard import ContextGuard
+from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.lock import CacheLock
 from llamaprefix.cache.pins import PinnedPrefix, Pins
 from llamaprefix.cache.reporting import Findings, Prompt, Reporter
@@ -29,7 +29,7 @@ from llamaprefix.core.policy import Policy
 from llamaprefix.core.shifting import RecentChats
 from llamaprefix.core.span import SPAN_BYTES, Blob, Span
 from llamaprefix.core.state import CacheState, Pool
-from llamaprefix.core.stored import NOTHING_STORED
+from llamaprefix.core.stored import NOTHING_STORED, Blobs
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
@@ -57,6 +57,15 @@ class ExternalState:
 
 
 DISOWNED = weakref.ref(ExternalState())  # in `external`: the engine holds what other code made
+
+
+class Guard(Protocol):
+    """Checks what other code has done to the context. guard.py installs one."""
+
+    @property
+    def suspects_weights(self) -> bool: ...
+    def run(self, operation: Callable[[], T]) -> T: ...
+    def check_weights(self, executor: Executor) -> None: ...
 
 
 def _changes(
@@ -114,12 +123,13 @@ class KVCacheManager:
         self.executor = Executor(engine, RamTier(pool, ram_bytes - history_bytes, Policy()))
         self.pins = Pins()
         self.deletions = Deletions()
-        self.reporter = Reporter(self, reader)
+        self.forgettings = 0
+        self.reporter = Reporter(self, reader, has_disk=disk is not None)
         self.writer = DiskWriter(disk, weights) if disk and weights else None
         self.recent_chats = RecentChats() if shift else None
         self.external: weakref.ref[ExternalState] | None = None  # set while that has the engine
         self.disowned_from: Handle | None = None  # whose tokens sequence 0 then had
-        self.guard: ContextGuard | None = None  # set once other code has been given the context
+        self.guard: Guard | None = None  # set once other code has been given the context
         self.is_closed = False
         self.weights = weights
         self._has_told_of_other_code = False
@@ -131,6 +141,10 @@ class KVCacheManager:
     @property
     def state(self) -> CacheState:
         return self.executor.state
+
+    @property
+    def ram(self) -> RamTier:
+        return self.executor.ram
 
     def call(self, operation: Callable[[], T], *, in_background: bool = False) -> T:
         """Run `operation` on a sound cache, alone. Any thread may call this.
@@ -185,14 +199,6 @@ class KVCacheManager:
     def change_in_step(self, work: Callable[[Executor], T]) -> T:
         """As `change`, for a caller that is already inside `call`."""
         return self._change(work, True)
-
-    def share_context(self) -> None:
-        """Other code is being given the context. Any thread may call this, and more than once."""
-
-        def start_guarding() -> None:
-            self.guard = self.guard or ContextGuard(weakref.proxy(self))
-
-        self.read(start_guarding)
 
     def plan(self, handle: Handle, demand: Demand, *, may_shift: bool = False) -> Plan:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
@@ -278,9 +284,14 @@ class KVCacheManager:
     @_changes
     def decode(self, parts: list[Decoding]) -> list[Logits]:
         """Decode one batch. Call `commit` next. The logits last until the next decode."""
-        for part in parts:
-            self._heed_deletions(part.handle)
+        self._before_decoding(parts)
         return self.executor.decode(parts)
+
+    @_changes
+    def generate(self, parts: list[Decoding], sample: NextTokens) -> None:
+        """As `decode`, for several steps. Set each part's `tokens` to all of them, and `commit`."""
+        self._before_decoding(parts)
+        self.executor.generate(parts, sample)
 
     @_changes
     def commit(self, counts: list[int]) -> None:
@@ -318,6 +329,10 @@ class KVCacheManager:
     def unpin(self, prefix: PinnedPrefix) -> None:
         """Take one pin off `prefix`. Like `release`, it may be called from anywhere."""
         self._released.append(prefix)
+
+    def has_lost_pins(self) -> bool:
+        """It takes no lock, which is enough to say no."""
+        return bool(self.pins.lost(self.executor))
 
     def epoch(self, namespace: str) -> int:
         """It changes when logits or state that were kept outside the cache must not be used again.
@@ -432,6 +447,12 @@ class KVCacheManager:
             if graft <= cutout.start and reach == len(cutout.source):
                 return replace(demand, cutout=cutout)
         return demand
+
+    def _before_decoding(self, parts: list[Decoding]) -> None:
+        for part in parts:
+            self._heed_deletions(part.handle)
+        if len(parts) > 1 and self.state.pool.defragments and not self.state.table.shift_pending:
+            self.executor.defragment([part.branch for part in parts])
 
     def _heed_deletions(self, handle: Handle) -> None:
         """A request that began before a deletion may hold the deleted text: it stores no more."""

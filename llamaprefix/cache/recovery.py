@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from llamaprefix.cache.executor import Decoding, Executor
+from llamaprefix.cache.decoding import Decoding
+from llamaprefix.cache.executor import Executor
 
 
 def repair(executor: Executor, *, engine_failed: bool) -> None:

@@ -8,24 +8,20 @@ import weakref
 from collections import Counter, deque
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from cachetools import LRUCache
 
-from llamaprefix.cache.evidence import OtherPaths
+from llamaprefix.cache.evidence import CacheView, OtherPaths
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.ghosts import Access
 from llamaprefix.core.plan import Plan
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
-from llamaprefix.core.turns import Access
 from llamaprefix.faults import log_fault
 from llamaprefix.insight.causes import Evidence, Reader, diagnose
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Reason, Report
-
-if TYPE_CHECKING:
-    from llamaprefix.cache.manager import KVCacheManager
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
 _DATED_REQUESTS = 1024
@@ -59,11 +55,11 @@ class Findings:
 class Reporter:
     """Writes each prompt's report and keeps the totals. Only the manager's operations call it."""
 
-    def __init__(self, manager: KVCacheManager, reader: Reader) -> None:
+    def __init__(self, manager: CacheView, reader: Reader, *, has_disk: bool) -> None:
         self.reader = reader
         self.totals: Counter[str] = Counter()
-        self.forgettings = 0
-        self._manager: KVCacheManager = weakref.proxy(manager)
+        self._has_disk = has_disk
+        self._manager: CacheView = weakref.proxy(manager)
         self._forgot_at: LRUCache[str | None, int] = LRUCache(1024)  # by namespace; None is all
         self._lost_at = self._removals = 0
         self._arrivals: deque[float] = deque(maxlen=_DATED_REQUESTS)
@@ -97,7 +93,7 @@ class Reporter:
     def note_forgetting(self, namespace: str | None) -> None:
         """What is missing after this was not evicted, and must not be quoted."""
         self._forgot_at[namespace] = self._manager.executor.ram.policy.now
-        self.forgettings += 1
+        self._manager.forgettings += 1
 
     def seconds_since(self, request: int) -> float | None:
         """None if the request with that number is too far back."""
@@ -111,9 +107,9 @@ class Reporter:
         if not plan.shift and stored.length > plan.match.length:
             others.latest = [np.array(stored.beyond, np.int32)]
         elif not plan.shift:
-            others.note(plan.match, manager.state.tree.roots.get(namespace))
+            others.note(plan.match, manager.executor.tree.roots.get(namespace))
         has_ram = manager.executor.ram.budget > 0
-        budget = "disk" if manager.writer else "ram" if has_ram else "pool_tokens"
+        budget = "disk" if self._has_disk else "ram" if has_ram else "pool_tokens"
         once_held = self._once_held(namespace, access)
         evidence = Evidence(plan.demand.tokens.copy(), others, once_held, budget, self.reader)
         return Findings(_report(plan, prompt, others.latest, self.reader), evidence)

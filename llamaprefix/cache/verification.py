@@ -1,4 +1,4 @@
-"""Making sure that what the cache holds was made by the weights that are in effect now.
+"""Making sure that the cache is sound, and that its state is of the weights now in effect.
 
 Two things change those: writing over the model's file, and setting an adapter through `llm.ctx`.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import logging
 
+from llamaprefix.cache.audit import audit_engine, audit_records, require
 from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
 
@@ -42,3 +43,19 @@ def verify_adapters(manager: KVCacheManager) -> None:
     """Call it as a step begins: an adapter may have been set in the middle of a request."""
     if manager.guard is not None and manager.guard.suspects_weights:
         manager.change_in_step(manager.guard.check_weights)
+
+
+def verify_records(manager: KVCacheManager) -> None:
+    """Raise `ConsistencyError` if the table, the tree, RAM and the engine disagree."""
+
+    def audit() -> None:
+        state = manager.state
+        audit_records(state, manager.pins.tips())
+        budget = manager.executor.ram.budget
+        require(state.tree.saved_bytes <= budget, "RAM is within its budget")
+        if manager.external is None:
+            audit_engine(state, manager.engine)
+        else:
+            require(not state.branches, "external state has the engine to itself")
+
+    manager.call(audit, in_background=True)  # or a guard would first put things right

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from llamaprefix.chat.events import (
     Arguments,
@@ -23,6 +23,16 @@ from llamaprefix.chat.events import (
 def chat_head(model: str, kind: str) -> Json:
     identity = f"chatcmpl-{uuid.uuid4()}"
     return {"id": identity, "object": kind, "created": int(time.time()), "model": model}
+
+
+def completion_head(model: str) -> Json:
+    identity = f"cmpl-{uuid.uuid4()}"
+    return {
+        "id": identity,
+        "object": "text_completion",
+        "created": int(time.time()),
+        "model": model,
+    }
 
 
 def whole_choice(index: int, events: Sequence[Event]) -> Json:
@@ -54,29 +64,32 @@ class Deltas:
         self._n_calls = 0
         self._logprobs: list[Event] = []  # that wait for a chunk
 
-    def of(self, events: Sequence[Event]) -> Iterator[Json]:
+    def of(self, events: Sequence[Event]) -> list[Json]:
+        chunks = []
         if not self._has_begun:
             self._has_begun = True
-            yield self._choice({"role": "assistant"})
+            chunks.append(self._choice({"role": "assistant"}))
         for event in events:
             match event:
                 case Text(text):
-                    yield self._choice({"content": text})
+                    chunks.append(self._choice({"content": text}))
                 case Thought(text):
-                    yield self._choice({"reasoning_content": text})
+                    chunks.append(self._choice({"reasoning_content": text}))
                 case CallStart(call_id, name):
                     self._n_calls += 1
-                    yield self._of_call(tool_call(call_id, name, ""))
+                    chunks.append(self._of_call(tool_call(call_id, name, "")))
                 case Arguments(text):
-                    yield self._of_call({"function": {"arguments": text}})
+                    chunks.append(self._of_call({"function": {"arguments": text}}))
                 case Logprobs():
                     self._logprobs.append(event)
                 case Finish(reason):
-                    yield self._choice({}, reason)
+                    chunks.append(self._choice({}, reason))
+        return chunks
 
     def _of_call(self, part: Json) -> Json:
         return self._choice({"tool_calls": [{"index": self._n_calls - 1, **part}]})
 
     def _choice(self, delta: Json, reason: str | None = None) -> Json:
-        logprobs, self._logprobs = joined_logprobs(self._logprobs), []
+        logprobs = joined_logprobs(self._logprobs) if self._logprobs else None
+        self._logprobs = []
         return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": reason}

@@ -7,22 +7,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from llama_cpp import llama_cpp as api
-from llama_cpp.llama import Llama as StockLlama
 
-from llamaprefix.chat import probes
-from llamaprefix.chat.escaping import FLAG, Escaper, markers_of
 from llamaprefix.chat.events import Json
-from llamaprefix.chat.formats import Format
-from llamaprefix.chat.grammar import ReplyGrammar
-from llamaprefix.chat.limits import check_schemas
-from llamaprefix.chat.messages import for_template, tool_for_template
+from llamaprefix.chat.grammar.limits import check_schemas
+from llamaprefix.chat.grammar.replies import ReplyGrammar
 from llamaprefix.chat.options import ChatOptions, with_thinking
-from llamaprefix.chat.parser import Parser
-from llamaprefix.chat.probing import learn, with_json_calls
-from llamaprefix.chat.syntax import After, Start, Syntax
-from llamaprefix.chat.template import Template
-from llamaprefix.chat.trimming import Messages
+from llamaprefix.chat.parse.parser import Parser
+from llamaprefix.chat.parse.probing import learn, with_json_calls
+from llamaprefix.chat.parse.syntax import After, Start, Syntax
+from llamaprefix.chat.render import probes
+from llamaprefix.chat.render.escaping import FLAG, Escaper, markers_of
+from llamaprefix.chat.render.formats import Format
+from llamaprefix.chat.render.messages import for_template, tool_for_template
+from llamaprefix.chat.render.template import Template
+from llamaprefix.chat.render.trimming import Messages
 from llamaprefix.engine.sampling import QuickProcessor
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.errors import TEMPLATE_FAULTS, ArgumentError
 
 if TYPE_CHECKING:
@@ -42,12 +42,12 @@ class Dialect:
     it, but never the engine loop's, and only while the model is open.
     """
 
-    def __init__(self, llm: StockLlama, fill: Format) -> None:
+    def __init__(self, vocabulary: Vocabulary, fill: Format) -> None:
         self.template = Template(fill)
         learnt = learn(self.template)
         self._has_tools = bool(learnt.forms)
         self.syntax = learnt if self._has_tools else with_json_calls(learnt)
-        self._model = llm._model
+        self._model = vocabulary.model
         written = fill.source + self.template.probe(_EVERY_ROLE)
         self.escaper = Escaper(markers_of(self._model.vocab, written))
         # A control token has no text in a reply, unless it is one of these.
@@ -126,7 +126,7 @@ class Dialect:
         schema, is_strict = options.schema, any(each.get("strict") for each in functions)
         if not (schema or is_strict or options.tool_choice.mode == "required"):
             return None
-        from llamaprefix.chat.constraints import Mask
+        from llamaprefix.chat.grammar.constraints import Mask
 
         field = schema.field if schema else "tools"
         schemas: list[Any] = [schema and schema.value, *(f.get("parameters") for f in functions)]
@@ -142,7 +142,7 @@ class Dialect:
 
     @cached_property
     def _guided_vocabulary(self) -> LLTokenizer:
-        from llamaprefix.chat.constraints import guided_vocabulary
+        from llamaprefix.chat.grammar.constraints import guided_vocabulary
 
         return guided_vocabulary(self._model.vocab, self.markers[True])
 

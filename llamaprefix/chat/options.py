@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from llamaprefix.chat.events import Json
-from llamaprefix.chat.formats import RESERVED
+from llamaprefix.chat.render.formats import RESERVED
 from llamaprefix.errors import ArgumentError
 
 

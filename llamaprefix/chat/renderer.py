@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import copy
-import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
 
-from llama_cpp.llama import Llama as StockLlama
-from llama_cpp.llama_chat_format import LlamaChatCompletionHandlerRegistry
-
-from llamaprefix.chat.prompter import Prompter
-from llamaprefix.chat.recognition import chat_target
-from llamaprefix.chat.trimming import Messages, messages_to_drop
+from llamaprefix.chat.render.recognition import chat_target
+from llamaprefix.chat.render.trimming import Messages, messages_to_drop
 from llamaprefix.core.images import FIRST_ID, is_cell
 from llamaprefix.core.targets import Target, starting_with
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
 from llamaprefix.engine.projector import Image, images_of
 from llamaprefix.engine.validation import as_tokens
+from llamaprefix.engine.vocabulary import Tokenize, Vocabulary
 from llamaprefix.errors import (
     TEMPLATE_FAULTS,
-    ConfigError,
     ContextOverflow,
     EmptyPromptError,
     PromptError,
 )
 
-T = TypeVar("T")
 PromptLike = str | Sequence[int] | Tokens | Messages
 Tools = Sequence[Mapping[str, Any]] | None
 Arguments = Mapping[str, Any]  # those of `create_chat_completion` that shape the prompt
@@ -38,18 +31,6 @@ _USER, _OTHER_USER = {"role": "user", "content": "a"}, {"role": "user", "content
 _REPLY, _OTHER_REPLY = {"role": "assistant", "content": "a"}, {"role": "assistant", "content": "7"}
 _CONTINUATIONS = ([_USER], [_OTHER_USER], [_REPLY, _USER], [_OTHER_REPLY, _USER])
 _NEXT_TURNS = ([_USER], [_REPLY, _USER])
-_INFILL = [0]  # upstream's stand-in for each of the three markers round a suffix
-
-
-class Rendered(BaseException):
-    """Carries a chat handler's prompt out of it. No handler catches a BaseException."""
-
-    def __init__(self, prompt: str | list[int]) -> None:
-        self.prompt = prompt
-
-
-class NeedsContext(BaseException):
-    """A chat handler that was only to be rendered went for the context."""
 
 
 class Breakpoint(NamedTuple):
@@ -59,24 +40,34 @@ class Breakpoint(NamedTuple):
     text: str  # that message's, up to there
 
 
-class Run(Protocol):
-    def __call__(self, work: Callable[[], T], /) -> T: ...
+class Formatter(Protocol):
+    """Makes a chat's prompt: a `Prompter`, or the chat handler of a `Llama`."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    @property
+    def tokenize(self) -> Tokenize: ...
+
+    @property
+    def runs_users_code(self) -> bool:
+        """Such code may have side effects, so it is not run just for a head start."""
+
+    def tokens(self, messages: Messages, arguments: Arguments, n_ctx: int | None) -> object: ...
 
 
 class Renderer:
-    """Finds a chat's prompt by running the model's own chat handler as far as its completion.
+    """Answers questions about the tokens of a prompt, which is text, ids or a chat.
 
-    Within `run`, the `_create_completion` of `llm` must raise `Rendered`. It keeps the `images` of
-    all that it has rendered, so it serves one request. The engine loop never calls it.
+    It keeps the `images` of all that it has rendered, so it serves one request. With `trims`, a
+    chat that doesn't fit `n_ctx` loses its oldest messages. The engine loop never calls it.
     """
 
-    def __init__(
-        self, llm: StockLlama, n_ctx: int, *, trims: bool = False, run: Run = operator.call
-    ) -> None:
-        self._llm = llm
+    def __init__(self, formatter: Formatter, n_ctx: int, *, trims: bool = False) -> None:
+        self._formatter = formatter
+        self._vocabulary = formatter.vocabulary
         self._n_ctx = n_ctx
         self._trims = trims
-        self._run = run
         self.images: dict[bytes, Image] = {}
 
     def request(
@@ -107,20 +98,21 @@ class Renderer:
             return self._tokens(prompt)
         return self._shared_start(messages, {"tools": tools}, _CONTINUATIONS, [])
 
-    def target(self, prompt: PromptLike, tools: Tools, octets: Callable[[Tokens], bytes]) -> Target:
+    def target(self, prompt: PromptLike, tools: Tools) -> Target:
         """What `forget` deletes: all that starts with the prompt, and a chat in any rendering."""
         if (messages := _as_messages(prompt)) is None:
             if not len(prefix := self._tokens(prompt)):
                 raise EmptyPromptError("the prompt is empty")
             return starting_with(prefix)
 
+        octets = self._vocabulary.octets
+
         def text_of(chat: Messages) -> bytes:
             with contextlib.suppress(*TEMPLATE_FAULTS):
                 return octets(self.render(chat, {}, must_fit=False))
             return b""
 
-        unlimited = Renderer(self._llm, sys.maxsize, run=self._run)
-        prefix = unlimited.prefix(prompt, tools)
+        prefix = Renderer(self._formatter, sys.maxsize).prefix(prompt, tools)
         return chat_target(messages, prefix, text_of, octets)
 
     def continuation(self, prompt: PromptLike, tokens: Tokens, ending: object) -> Tokens:
@@ -133,8 +125,8 @@ class Renderer:
             if common_prefix(whole, tokens) == len(tokens):
                 ending = whole[len(tokens) :]
             else:
-                ending = self._llm.tokenize(ending.encode(), add_bos=False, special=True)
-        ids = as_tokens(ending, self._llm._n_vocab)
+                ending = self._formatter.tokenize(ending.encode(), False, True)
+        ids = as_tokens(ending, self._vocabulary.size)
         if len(tokens) + len(ids) > self._n_ctx:
             raise ContextOverflow(len(tokens) + len(ids), self._n_ctx)
         return ids
@@ -146,7 +138,7 @@ class Renderer:
 
         The long one takes an eighth of the context, and gives None unless it would trim more.
         """
-        if self._runs_users_code():
+        if self._formatter.runs_users_code:
             return None, None
         calls = messages[-1].get("tool_calls")
         opening = {"role": "tool", "tool_call_id": calls[0]["id"]} if calls else {"role": "user"}
@@ -164,22 +156,6 @@ class Renderer:
             return None, None
         return start, trimmed if more != dropped else None
 
-    def unstable_length(self, messages: Messages, arguments: Arguments) -> int | None:
-        """How much of the end of this chat's prompt a next turn may change, or None if unknown.
-
-        Only the last two questions are rendered for it, so a long chat costs no more.
-        """
-        if self._runs_users_code():
-            return None
-        try:
-            asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
-            if len(asked) > 2:
-                messages = [*messages[: asked[0]], *messages[asked[-2] :]]
-            prompt = self.render(messages, arguments)
-            return len(prompt) - len(self._shared_start(messages, arguments, _NEXT_TURNS, [prompt]))
-        except Exception:  # only a checkpoint is lost; the request's own errors come later
-            return None
-
     def positions(
         self, messages: Messages, arguments: Arguments, breakpoints: Sequence[Breakpoint]
     ) -> tuple[int, ...]:
@@ -191,6 +167,22 @@ class Renderer:
                 cut = [*messages[:index], {**messages[index], "content": f"{text}\0"}]
                 positions.append(common_prefix(prompt, self.render(cut, arguments)))
         return tuple(positions)
+
+    def unstable_length(self, messages: Messages, arguments: Arguments) -> int | None:
+        """How much of the end of this chat's prompt a next turn may change, or None if unknown.
+
+        Only the last two questions are rendered for it, so a long chat costs no more.
+        """
+        if self._formatter.runs_users_code:
+            return None
+        try:
+            asked = [index for index, each in enumerate(messages) if each["role"] == "user"]
+            if len(asked) > 2:
+                messages = [*messages[: asked[0]], *messages[asked[-2] :]]
+            prompt = self.render(messages, arguments)
+            return len(prompt) - len(self._shared_start(messages, arguments, _NEXT_TURNS, [prompt]))
+        except Exception:  # only a checkpoint is lost; the request's own errors come later
+            return None
 
     def fit(
         self, messages: Messages, arguments: Arguments, max_tokens: int | None
@@ -215,7 +207,7 @@ class Renderer:
                 self._n_ctx,
                 max_tokens,
                 prompt_size=size_without,
-                text_size=lambda text: len(self._llm.tokenize(text.encode(), add_bos=False)),
+                text_size=lambda text: len(self._formatter.tokenize(text.encode(), False, False)),
             )
         except PromptError:  # the handler has no prompt to measure
             return messages, ()
@@ -223,30 +215,15 @@ class Renderer:
 
     def render(self, messages: Messages, arguments: Arguments, *, must_fit: bool = True) -> Tokens:
         """With `must_fit`, it may raise `ContextOverflow` where that saves much time."""
-        llm, given = self._llm, {"messages": list(messages), **arguments}
-        if isinstance(prompter := llm.chat_handler, Prompter):
-            tools, n_ctx = arguments.get("tools"), self._n_ctx if must_fit else None
-            return self._tokens(self._run(partial(prompter.tokens, llm, messages, tools, n_ctx)))
-        is_sandboxed = llm.chat_handler is None and llm.chat_format in llm._chat_handlers
-        if not is_sandboxed:  # as a Jinja template is; other handlers may edit their arguments
-            given = copy.deepcopy(given)
-        try:
-            with contextlib.suppress(NeedsContext):
-                self._run(partial(StockLlama.create_chat_completion, llm, **given))
-        except Rendered as rendered:
-            return self._tokens(rendered.prompt)
-        raise PromptError("this chat handler evaluates its own prompt, so the cache never sees one")
-
-    def _runs_users_code(self) -> bool:
-        """The user's own handler may have side effects, so it is not run just for a head start."""
-        handler = self._llm.chat_handler
-        return not (handler is None or isinstance(handler, Prompter) or _only_formats(handler))
+        n_ctx = self._n_ctx if must_fit else None
+        return self._tokens(self._formatter.tokens(messages, arguments, n_ctx))
 
     def _tokens(self, prompt: object) -> Tokens:
         if isinstance(prompt, str):
-            prompt = self._run(partial(completion_tokens, self._llm, prompt))
+            ids = self._formatter.tokenize(prompt.encode(), False, True) if prompt else []
+            prompt = [*self._vocabulary.opening, *ids, *self._vocabulary.closing]
         self.images |= images_of(prompt)
-        return as_tokens(prompt, self._llm._n_vocab, images_of(prompt))
+        return as_tokens(prompt, self._vocabulary.size, images_of(prompt))
 
     def _shared_start(
         self,
@@ -267,48 +244,6 @@ class Renderer:
         if len(prompts) < 2:
             raise refusals[0]
         return reduce(lambda a, b: a[: common_prefix(a, b)], prompts)
-
-
-def completion_tokens(
-    llm: StockLlama, prompt: str | list[int], suffix: str | None = None
-) -> list[int]:
-    """The prompt, with the special tokens that stock's `create_completion` puts round it."""
-    if not isinstance(prompt, str):
-        ids = list(prompt)
-        if suffix is None:
-            return ids
-    else:
-        ids = llm.tokenize(prompt.encode(), add_bos=False, special=suffix is None) if prompt else []
-    if suffix is not None:
-        before, after = _INFILL + ids, _INFILL + _suffix_tokens(llm, suffix)
-        ids = (after + before if llm.spm_infill else before + after) + _INFILL
-    model = llm._model
-    first, separator = model.token_cls(), model.token_sep()
-    first = llm.token_bos() if first == -1 else first
-    if model.add_bos_token() and first != -1:
-        ids = [first, *ids]
-    if model.add_eos_token() or separator != -1:
-        ids = [*ids, separator if separator != -1 else llm.token_eos()]
-    return ids
-
-
-def require_plain_format(name: str | None) -> None:
-    """It must be one of upstream's handlers that do no more than fill in a template."""
-    handlers = LlamaChatCompletionHandlerRegistry._chat_handlers
-    known = sorted(each for each, handler in handlers.items() if _only_formats(handler))
-    if name not in (None, *known):
-        raise ConfigError(f"--chat-format must be one of {', '.join(known)}")
-
-
-def _suffix_tokens(llm: StockLlama, suffix: str) -> list[int]:
-    """Stock gets rid of a leading space by tokenizing the suffix behind a symbol."""
-    if suffix and llm.metadata.get("tokenizer.ggml.add_space_prefix", "true") == "true":
-        return llm.tokenize(f"☺{suffix}".encode(), add_bos=False)[2:]
-    return llm.tokenize(suffix.encode(), add_bos=False) if suffix else []
-
-
-def _only_formats(handler: object) -> bool:
-    return getattr(handler, "__qualname__", "").startswith("chat_formatter_to_")
 
 
 def _as_messages(prompt: Any) -> Messages | None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.progress import track
 
+from llamaprefix.chat.render.formats import require_plain_format
 from llamaprefix.cli.output import failing_as, notes, out, printable
-from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.replay.files import Foreign
 from llamaprefix.replay.findings import Findings, Replay
 from llamaprefix.replay.log import read_log
@@ -64,8 +64,9 @@ def explain(
 ) -> None:
     """Show the reuse that logged requests get, and the causes of the rest by tokens lost."""
     skipped = _Skipped()
-    with failing_as("can't explain"), closing(Vocabulary(model, chat_format)) as words:
-        replay = Replay(words, capacity_tokens, n_ctx)
+    with failing_as("can't explain"):
+        require_plain_format(chat_format)
+        replay = Replay(Vocabulary.from_file(model), capacity_tokens, n_ctx, chat_format)
         requests = read_log(log, transcripts=transcripts, on_error=skipped.note)
         for request in track(requests, "Replaying", console=notes, transient=True):
             try:

@@ -9,13 +9,13 @@ import typer
 from rich.filesize import decimal
 from rich.table import Table
 
-from llamaprefix.cache.executor import Executor
+from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cli.options import ModelPath
 from llamaprefix.cli.output import failing_as, out, printable
 from llamaprefix.config import parse_size
 from llamaprefix.core.memory import SlidingWindow
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, block_bytes
-from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.llama import Llama, model_of
 from llamaprefix.engine.costs import measure_costs
 
 _CHECKPOINT_EVERY = 1024
@@ -38,10 +38,10 @@ def inspect(
         llm = Llama(model, n_ctx=256, verbose=False)
     with closing(llm):
         facts = {"Architecture": printable(llm.metadata.get("general.architecture"))}
-        if (backend := llm._prefix_loaded.backend) is None:
+        if (loaded := model_of(llm)) is None:
             facts["Reused"] = "only what stock reuses: this kind of memory is not cached"
         else:
-            facts |= backend.manager.change(lambda executor: _facts(executor, budget, ram))
+            facts |= _facts(loaded.manager, budget, ram)
     table = Table.grid(padding=(0, 2))
     table.add_column(no_wrap=True)
     for name, value in facts.items():
@@ -49,9 +49,9 @@ def inspect(
     out.print(table)
 
 
-def _facts(executor: Executor, budget: int, ram: str) -> dict[str, str]:
-    memory = executor.memory
-    costs = measure_costs(executor.engine, memory)
+def _facts(manager: KVCacheManager, budget: int, ram: str) -> dict[str, str]:
+    memory = manager.memory
+    costs = measure_costs(manager.engine, memory)
     block = block_bytes(costs.token_bytes * BLOCK_TOKENS, BLOCK_TOKENS) + SPAN_BYTES
     tokens = int(budget / (block / BLOCK_TOKENS + costs.checkpoint_bytes / _CHECKPOINT_EVERY))
     window = memory.window if isinstance(memory, SlidingWindow) else 0
@@ -61,7 +61,7 @@ def _facts(executor: Executor, budget: int, ram: str) -> dict[str, str]:
         "Reused": _REUSED[memory.name],
         "Per token": f"{decimal(costs.token_bytes)} with F16 keys and values",
         "Per checkpoint": decimal(costs.checkpoint_bytes) if checkpoints else "none are needed",
-        "Shift": "yes, unless keys are quantised" if executor.state.pool.can_shift else "no",
+        "Shift": "yes, unless keys are quantised" if manager.state.pool.can_shift else "no",
         f"{ram.strip()} holds": f"{tokens:,} tokens"
         + (f", with a checkpoint every {_CHECKPOINT_EVERY:,}" if checkpoints else ""),
     }

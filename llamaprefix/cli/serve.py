@@ -18,11 +18,10 @@ from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
 from llamaprefix.cli.prompt_files import read_entries, read_object, read_text
 from llamaprefix.config import parse_size
-from llamaprefix.serve.bodies import Prompted, Sampling
-from llamaprefix.serve.request import Request
+from llamaprefix.serve.protocols.bodies import Prompted, Sampling
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Defaults, Settings
 from llamaprefix.serve.tenants import tenants_by_digest
-from llamaprefix.serve.tuning import describe
 
 if TYPE_CHECKING:
     from llamaprefix.serve.service import Service
@@ -70,9 +69,7 @@ def serve(
     ] = None,
     n_batch: Annotated[int | None, _option("Model", "Default: by the device.", min=1)] = None,
     n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
-    flash_attn: Annotated[
-        bool | None, _option("Model", "Default: yes, unless --directory has state without.")
-    ] = None,
+    flash_attn: Annotated[bool | None, _option("Model", "Default: yes.")] = None,
     swa_full: Annotated[
         bool | None, _option("Model", "Keep a sliding window's old cells. Default: no.")
     ] = None,
@@ -129,8 +126,8 @@ def serve(
     with needing_extra("server"):
         import uvicorn
 
-        from llamaprefix.serve.app import make_app
-        from llamaprefix.serve.gate import GRACE_SECONDS, Rules, is_loopback
+        from llamaprefix.serve.http.app import make_app
+        from llamaprefix.serve.http.gate import GRACE_SECONDS, Rules, is_loopback
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -142,7 +139,6 @@ def serve(
             "n_gpu_layers": n_gpu_layers,
             "flash_attn": flash_attn,
             "swa_full": swa_full,
-            "chat_format": chat_format,
             "type_k": type_k.number,
             "type_v": type_v.number,
             "lora_path": lora_path and str(lora_path.absolute()),
@@ -180,6 +176,7 @@ def serve(
             raise ValueError("give --chat-format or --chat-template-file, not both")
         defaults = Defaults(
             alias=alias,
+            chat_format=chat_format,
             mmproj=str(mmproj.absolute()) if mmproj else None,
             chat_template=read_text(chat_template_file) if chat_template_file else None,
             template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
@@ -219,7 +216,7 @@ def serve(
         uvicorn.Server(config).run([listener])
 
 
-def _shared(path: Path) -> Iterator[Request]:
+def _shared(path: Path) -> Iterator[Query]:
     for entry in read_entries(path, as_system=True):
         try:
             yield Prompted.model_validate(
@@ -242,9 +239,9 @@ def _show_request_log() -> None:
 def _in_process(stack: ExitStack, settings: Settings) -> Service:
     from llamaprefix.serve.service import LocalService
 
-    llm = stack.enter_context(closing(settings.load()))
-    notes.print(describe(llm), soft_wrap=True)
-    return LocalService(llm, settings.tenants, settings.defaults)
+    model = stack.enter_context(closing(settings.load()))
+    notes.print(str(model.settings), soft_wrap=True)
+    return LocalService(model, settings)
 
 
 def _on_ray(

@@ -12,14 +12,18 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from llamaprefix.chat.renderer import Renderer
 from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
 from llamaprefix.cli.output import failing_as, notes, out
 from llamaprefix.cli.prompt_files import Entry, read_entries, read_object, read_text
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.llama import Llama, model_of, renderer_of
 from llamaprefix.errors import TEMPLATE_FAULTS, PromptError, StoreError
+from llamaprefix.model.model import Model
+from llamaprefix.model.options import Options
+from llamaprefix.model.prefix_cache import PrefixCache
 from llamaprefix.report import Report
 from llamaprefix.serve.settings import Defaults
 from llamaprefix.serve.tenants import Tenant, tenants_by_digest
@@ -57,7 +61,7 @@ def warm(
         Path | None, typer.Option(exists=True, dir_okay=False, rich_help_panel=_AS_DEPLOYED)
     ] = None,
     chat_template_kwargs: Annotated[str, typer.Option(rich_help_panel=_AS_DEPLOYED)] = "{}",
-    flash_attn: _Flag = False,
+    flash_attn: Annotated[bool, typer.Option(help="State is found with or without.")] = False,
     deterministic: _Flag = False,
     type_k: _Type = KeyType.F16,
     type_v: _Type = KeyType.F16,
@@ -70,6 +74,7 @@ def warm(
         tenants = set(tenants_by_digest(api_key or (), tenant or ()).values())
         namespaces = [SHARED] if shared else _namespaces(tenants, namespace)
         defaults = Defaults(
+            chat_format=chat_format,
             chat_template=read_text(chat_template_file) if chat_template_file else None,
             template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
         )
@@ -89,11 +94,15 @@ def warm(
             verbose=False,
         )
         with closing(llm):
-            if llm.prefix_cache is None:
+            if (loaded := model_of(llm)) is None:
                 raise PromptError("this model's kind of memory is not cached")
-            prefixes = [_Prefix(entry, defaults, llm) for entry in entries]
-            reports = _warm_all(llm, namespaces, prefixes)
-            _check_stored(llm, namespaces, prefixes)
+            prompter = defaults.prompter(loaded.vocabulary, loaded.vocabulary.tokenize)
+            served = loaded.renderer(prompter)
+            is_for_the_server = defaults != Defaults(chat_format=chat_format)
+            first = served if is_for_the_server else renderer_of(llm)
+            prefixes = [_Prefix(entry, first, served) for entry in entries]
+            reports = _warm_all(loaded, served, namespaces, prefixes)
+            _check_stored(loaded, namespaces, prefixes)
             size = llm.prefix_cache.stats().disk_bytes
     out.print(
         f"Warmed {len(reports):,} prompts of {sum(r.prompt_tokens for r in reports):,} tokens, "
@@ -105,21 +114,18 @@ def warm(
 class _Prefix:
     """An entry as stock's handler renders it and as the server does, where the two differ."""
 
-    def __init__(self, entry: Entry, defaults: Defaults, llm: Llama) -> None:
+    def __init__(self, entry: Entry, first: Renderer, served: Renderer) -> None:
         self.place = entry.place
         self.forms: list[Tokens] = []
-        served = llm.with_cache()
-        served.chat_handler = defaults.handler()
-        is_for_the_server = defaults != Defaults()
         try:
-            self._add(served if is_for_the_server else llm, entry)
+            self._add(first, entry)
         except TEMPLATE_FAULTS as error:
             raise PromptError(f"{entry.place}: {error}") from error
         with suppress(*TEMPLATE_FAULTS):
             self._add(served, entry)
 
-    def _add(self, llm: Llama, entry: Entry) -> None:
-        tokens = llm._renderer().prefix(entry.prompt, entry.tools)
+    def _add(self, renderer: Renderer, entry: Entry) -> None:
+        tokens = renderer.prefix(entry.prompt, entry.tools)
         if not any(np.array_equal(tokens, form) for form in self.forms):
             self.forms.append(tokens)
 
@@ -131,26 +137,31 @@ def _namespaces(tenants: set[Tenant], namespace: str | None) -> list[str]:
     return sorted(each.namespace(None) for each in tenants)
 
 
-def _warm_all(llm: Llama, namespaces: list[str], prefixes: list[_Prefix]) -> list[Report]:
+def _warm_all(
+    model: Model, renderer: Renderer, namespaces: list[str], prefixes: list[_Prefix]
+) -> list[Report]:
     jobs = [(name, each, form) for name in namespaces for each in prefixes for form in each.forms]
     reports: list[Report] = []
     with Progress(console=notes, transient=True) as bar:
         task = bar.add_task("Warming", total=len(jobs))
-        cache = llm.with_cache(
-            on_progress=lambda done, total: bar.update(task, completed=len(reports) + done / total)
-        ).prefix_cache
+
+        def show(done: int, total: int) -> None:
+            bar.update(task, completed=len(reports) + done / total)
+
         for namespace, prefix, tokens in jobs:
+            options = Options(namespace=namespace, on_progress=show)
+            cache = PrefixCache(model, options, lambda: renderer)
             try:
-                reports.append(cache._warm(tokens, None, namespace))
+                reports.append(cache.warm(tokens))
             except PromptError as error:
                 raise PromptError(f"{prefix.place}: {error}") from error
             cache.flush()
     return reports
 
 
-def _check_stored(llm: Llama, namespaces: list[str], prefixes: list[_Prefix]) -> None:
+def _check_stored(model: Model, namespaces: list[str], prefixes: list[_Prefix]) -> None:
     """A later prompt may have evicted an earlier one."""
-    writer = llm._prefix_frames.backend.manager.writer
+    writer = model.manager.writer
     assert writer is not None
     for namespace, prefix in itertools.product(namespaces, prefixes):
         if any(writer.disk.find(namespace, form).length < len(form) for form in prefix.forms):

@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, field
 
+from llamaprefix.core.ghosts import Access
 from llamaprefix.core.span import Span
 from llamaprefix.core.stored import Stored
-from llamaprefix.core.turns import Access
 
 next_moment = itertools.count(1).__next__  # puts requests and deletions in order
 
@@ -56,6 +56,7 @@ class Branch:
     owner: Handle | None = None
     stepped: int = 0  # the number of the last decode that it took part in
     lowest: int = 0  # the lowest position that a sliding window still has
+    defragmented: int = 0  # shared steps may have interleaved its cells from here on
     pinned: bool = False  # it holds a pin that RAM had no room for, and never changes
 
     @property

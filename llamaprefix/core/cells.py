@@ -118,11 +118,13 @@ class CellTable:
         self._release(seq, length, self.length(seq))
         self._unplaced[seq] = [at for at in self._unplaced.get(seq, ()) if at < length]
 
-    def repack(self, seq: int) -> None:
-        """Move `seq` to the lowest free cells."""
-        tokens = self.tokens(seq)
-        self.seq_rm(seq, 0)
-        self.append(seq, tokens)
+    def repack(self, starts: dict[int, int]) -> None:
+        """Move each of those sequences, from its start on, to the lowest free cells."""
+        tails = {seq: self.tokens(seq)[start:] for seq, start in starts.items()}
+        for seq, start in starts.items():
+            self.seq_rm(seq, start)
+        for seq, tokens in tails.items():
+            self.append(seq, tokens)
 
     def seq_add(self, seq: int, start: int, gap: int) -> None:
         """Remove [start, start + gap) and move the rest down, or a copy of it if it is shared."""

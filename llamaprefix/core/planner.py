@@ -29,7 +29,7 @@ from llamaprefix.errors import PinError
 
 LEAST_SHARED = 16  # prompts that share less, such as a template's opening, get no checkpoint
 _MOST_CHECKPOINT_GAP, _LEAST_CHECKPOINT_GAP = 4096, 256
-_LEAST_BATCH = 5  # smaller batches gain too little to pay for a crowd, so that many must fit
+_LEAST_BATCH = 5  # smaller batches gain too little to pay for idle cells, so that many must fit
 
 
 @dataclass(frozen=True)
@@ -220,7 +220,7 @@ class Planner:
         if needs and self.state.pool.idle_cells_cost:
             longest = max(length, *(branch.length + more for branch, more in needs.items()))
             others = cells(list(needs)) + to_come - longest
-            if others * max(1, (_LEAST_BATCH - 1) / len(needs)) > self.state.pool.crowd:
+            if others * max(1, (_LEAST_BATCH - 1) / len(needs)) > self.state.pool.bearable_cells:
                 return False
         windows = self.state.pool.memory.window_cells(branch.length for branch in staying)
         return max(cells(staying), windows + length) + to_come <= table.capacity

@@ -13,9 +13,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaprefix.core.ghosts import LEVELS, SHARED, SORTS, Access, GhostTable
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.core.turns import LEVELS, SHARED, SORTS, Access, GhostTable
 
 Floats = NDArray[np.float64]
 Rank = tuple[float, int]

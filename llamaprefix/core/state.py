@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.cells import CellTable
+from llamaprefix.core.ghosts import Access
 from llamaprefix.core.memory import Memory
 from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Span
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Tree
-from llamaprefix.core.turns import Access
 
 _ACTIVE_STEPS = 64  # an open stream that has sat out this many decodes counts as idle
 
@@ -27,7 +27,8 @@ class Pool:
     idle_cells_cost: bool  # attention spans every used cell, whoever holds it
     can_shift: bool
     rollback: int = 0  # how many tokens of its last batch a sequence can take back
-    crowd: int = 0  # where it does: how many cells of others a batch can attend over, and still pay
+    defragments: bool = False  # attention is slower over cells that sequences have interleaved
+    bearable_cells: int = 0  # where idle cells cost: how many a batch can have and still pay
 
 
 class CacheState:
@@ -58,11 +59,11 @@ class CacheState:
         windows = self.pool.memory.window_cells(others)
         return max(self.table.used, windows + branch.length) + count <= self.table.capacity
 
-    def is_overcrowded(self, branches: list[Branch]) -> bool:
+    def is_quicker_in_turn(self, branches: list[Branch]) -> bool:
         """Whether `branches` would go faster in turn than in one batch."""
         if len(branches) < 2 or not self.pool.idle_cells_cost:
             return False
-        most = max(branch.length for branch in branches) + 2 * self.pool.crowd
+        most = max(branch.length for branch in branches) + 2 * self.pool.bearable_cells
         return self.table.used > most and self.table.count(b.seq for b in branches) > most
 
     def open(self, seq: int, handle: Handle) -> Branch:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from llamaprefix.core.span import Blob
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.errors import StateError
 
@@ -16,6 +17,7 @@ class Piece:
     address: bytes
     start: int
     end: int
+    is_of_other_kernel: bool = False  # its values are in that attention kernel's order
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +30,7 @@ class Stored:
     beyond: tuple[int, ...] = ()  # how the last block goes on, where the prompt doesn't
     after: int = 0
     scope: tuple[str, int] | None = None  # the namespace that was asked, and the graft in it
-    as_of: int = 0  # how many parcels this process had written
+    as_of: int = 0  # how many writes this process had written
 
     @property
     def length(self) -> int:
@@ -36,6 +38,7 @@ class Stored:
 
 
 NOTHING_STORED = Stored()
+Blobs = dict[Piece, Blob]  # state that has been read from disk
 
 
 class DamagedPiece(StateError):

@@ -12,7 +12,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self, TypeVar
 
-from llamaprefix.chat import pacing
+from llamaprefix.chat.render import pacing
 from llamaprefix.dropin.llama import Llama
 from llamaprefix.errors import ConfigError
 
@@ -66,19 +66,11 @@ class AsyncLlama:
         if len(args) > 1:
             arguments = inspect.signature(getattr(self.llm, name)).bind(*args, **kwargs).arguments
         if arguments.get("stream"):
-            return await started(self._iterate(work))
+            return await _started(self._iterate(work))
         return await self.run(work)
 
-    async def _iterate(
-        self,
-        work: Callable[[Llama], Iterable[T]],
-        progress: Callable[[int, int], T] | None = None,
-        **options: Any,
-    ) -> AsyncGenerator[T, None]:
-        """The thread runs ahead of a slow reader, so it keeps its place in the batch.
-
-        `progress` makes an item for each chunk of a prefill but the last.
-        """
+    async def _iterate(self, work: Callable[[Llama], Iterable[T]]) -> AsyncGenerator[T, None]:
+        """The thread runs ahead of a slow reader, so it keeps its place in the batch."""
         loop, cancel = asyncio.get_running_loop(), threading.Event()
         arrived: asyncio.Queue[tuple[T, BaseException | None]] = asyncio.Queue()
 
@@ -87,17 +79,10 @@ class AsyncLlama:
                 with contextlib.suppress(RuntimeError):  # the loop has been closed
                     loop.call_soon_threadsafe(arrived.put_nowait, (item, error))
 
-        def on_prefill(done: int, total: int) -> None:
-            if progress is not None and done < total:
-                send(progress(done, total))
-
-        if progress is not None:
-            options["on_prefill"] = on_prefill
-
         def produce() -> None:
             pacing.cancel.set(cancel)
             try:
-                with contextlib.closing(self.llm._derive(cancel=cancel, **options)) as llm:
+                with contextlib.closing(self.llm._derive(cancel=cancel, runs_ahead=True)) as llm:
                     for item in () if cancel.is_set() else work(llm):
                         if cancel.is_set():
                             break
@@ -119,7 +104,7 @@ class AsyncLlama:
             raise error
 
 
-async def started(stream: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
+async def _started(stream: AsyncGenerator[T, None]) -> AsyncGenerator[T, None]:
     """The same stream, once it has its first item. An error before that is raised here."""
     first = await anext(stream, _END)
 

@@ -6,25 +6,24 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from llama_cpp.llama import Llama as StockLlama
 
-from llamaprefix.chat.renderer import Renderer
+from llamaprefix.chat.renderer import Formatter, Renderer
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.call import Scores
 from llamaprefix.dropin.context import CallContext
 from llamaprefix.dropin.frames import Frames, Phase
-from llamaprefix.dropin.lifetime import Lifetime
-from llamaprefix.dropin.turns import Turns
+from llamaprefix.dropin.rendering import HandlerFormatter, PrompterHandler
+from llamaprefix.dropin.uncached import OneAtATime
 from llamaprefix.dropin.vision import VisionHandler, is_upstreams
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.lifetime import Lifetime
 from llamaprefix.engine.upstream import LlamaContext, LlamaModel
 from llamaprefix.errors import ClosedError
-
-if TYPE_CHECKING:
-    from llamaprefix.dropin.loading import Loader
+from llamaprefix.model.loading import LoadingLlama
 
 T = TypeVar("T")
 
@@ -36,11 +35,9 @@ class Loaded:
     lifetime: Lifetime = field(default_factory=Lifetime)
     seed: int = 0
     keeps_every_row: bool = False  # `logits_all` was asked for, not implied by a draft model
-    loader: Loader | None = None  # set until the context is made
-    model: LlamaModel | None = None
-    context: LlamaContext | None = None
+    weights: LlamaModel | None = None
     backend: Backend | None = None  # None while loading, and with the cache off
-    turns: Turns | None = None  # set if the cache was wanted, but can't serve this model
+    uncached: OneAtATime | None = None  # set if the cache was wanted, but can't serve this model
 
 
 def _of_call(name: str) -> Any:
@@ -53,7 +50,9 @@ def _of_call(name: str) -> Any:
     return property(read, write)
 
 
-class CallAttributes(StockLlama):
+class CallAttributes(LoadingLlama):
+    """Each attribute that stock's code changes is a property of the call that is being advanced."""
+
     _prefix_loaded: Loaded
     _prefix_frames: Frames
 
@@ -63,17 +62,17 @@ class CallAttributes(StockLlama):
     _requires_eval = _of_call("requires_eval")
 
     def _renderer(self) -> Renderer:
-        frames, backend = self._prefix_frames, self._prefix_loaded.backend
-        if backend is None:
-            return Renderer(self, self.n_ctx())
+        """Only for a model that has the cache."""
+        frames, backend = self._prefix_frames, self._prefix_frames.backend
 
         def in_a_frame(work: Callable[[], T]) -> T:
             trial = backend.new_call(frames.latest.options, frames.latest, inherit=False)
             return frames.run(trial, Phase.RENDER, work)
 
-        return Renderer(
-            self, backend.n_ctx, trims=backend.config.overflow == "trim", run=in_a_frame
-        )
+        formatter: Formatter = HandlerFormatter(self, backend.model.vocabulary, in_a_frame)
+        if isinstance(handler := self._chat_handler, PrompterHandler):
+            formatter = handler.prompter(self, formatter.vocabulary, formatter.tokenize)
+        return backend.model.renderer(formatter)
 
     @property
     def scores(self) -> Logits:
@@ -144,7 +143,7 @@ class CallAttributes(StockLlama):
         handler, backend = self._chat_handler, self._prefix_loaded.backend
         is_running = backend and self._prefix_frames.within(Phase.HANDLER, Phase.RENDER)
         if backend and is_running and is_upstreams(handler):
-            is_plain = self.tokenizer_ is backend.tokenizer and not self._logits_all
+            is_plain = self.tokenizer_ is backend.model.vocabulary and not self._logits_all
             return VisionHandler(handler, self._prefix_loaded.lifetime) if is_plain else handler
         return handler
 
@@ -154,13 +153,13 @@ class CallAttributes(StockLlama):
 
     @property
     def _model(self) -> LlamaModel:
-        if self._prefix_loaded.model is None or self._prefix_loaded.lifetime.freed:
+        if self._prefix_loaded.weights is None or self._prefix_loaded.lifetime.freed:
             raise ClosedError
-        return self._prefix_loaded.model
+        return self._prefix_loaded.weights
 
     @_model.setter
     def _model(self, model: LlamaModel) -> None:
-        self._prefix_loaded.model = model
+        self._prefix_loaded.weights = model
 
     @property
     def ctx(self) -> Any:
@@ -171,32 +170,16 @@ class CallAttributes(StockLlama):
     @property
     def _ctx(self) -> Any:
         loaded = self._prefix_loaded
-        if loaded.context is None or loaded.lifetime.freed:
+        if loaded.lifetime.freed:
             raise ClosedError
-        return (
-            CallContext(loaded.context, self._prefix_frames) if loaded.backend else loaded.context
-        )
+        context = self._prefix_context
+        return CallContext(context, self._prefix_frames) if loaded.backend else context
 
     @_ctx.setter
     def _ctx(self, context: LlamaContext) -> None:
-        loaded = self._prefix_loaded
-        loader, loaded.loader = loaded.loader, None
-        loaded.context = context if loader is None else loader.settle(context, self._stack)
-
-    @property
-    def context_params(self) -> Any:
-        """Stock has no argument for sequences, so they are set as it makes the context."""
-        loaded = self._prefix_loaded
-        if loaded.loader is not None and loaded.model is not None:
-            loaded.loader.tune(self._context_params, loaded.model.model)
-        return self._context_params
-
-    @context_params.setter
-    def context_params(self, params: Any) -> None:
-        self._context_params = params
+        self._settle(context)
 
 
 def raw_context(llm: StockLlama) -> Any:
     """`llm.ctx` with no guard: for measuring, or for code that has exclusive access."""
-    context = llm._prefix_loaded.context if isinstance(llm, CallAttributes) else None
-    return (context or llm._ctx).ctx
+    return (llm._prefix_context if isinstance(llm, LoadingLlama) else llm._ctx).ctx

@@ -2,126 +2,51 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import sys
-import threading
 from collections.abc import Callable, Generator
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-from llamaprefix.cache.expiry import Expiry
+from llamaprefix.cache.exclusive import ExclusiveAccess
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.cache.verification import verify_weights
-from llamaprefix.config import CacheConfig
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.diagnosis import Diagnosis
 from llamaprefix.dropin.call import Call, Origin, Scores
-from llamaprefix.dropin.lookahead import Lookahead
-from llamaprefix.dropin.options import Options
-from llamaprefix.dropin.scoring import Scorer
-from llamaprefix.dropin.tokenizer import CheckedTokenizer
 from llamaprefix.engine.context import Logits
+from llamaprefix.engine.projector import Images
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import ClosedError, ContextOverflow, StateError
-from llamaprefix.insight.watch import Watch
+from llamaprefix.errors import Cancelled, ContextOverflow, StateError
+from llamaprefix.model.model import Model, Sampling
+from llamaprefix.model.options import Options
 from llamaprefix.report import Reason, Report
 from llamaprefix.scheduler import upkeep
-from llamaprefix.scheduler.exclusive import ExclusiveAccess
-from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.request import Request, Status
 
 DraftModel = Callable[[Tokens], Any]
 
 
-class Witness(Protocol):
-    """Hears of every request on the model, for a test's assertions."""
-
-    def on_report(self, report: Report) -> None: ...
-    def on_sample(self, tokens: Tokens, logits: Logits, report: Report | None) -> None: ...
-
-
 class Backend:
     """Turns what a `Call` asks for into requests, and their results back into stock's attributes.
 
-    There is one for each loaded model, shared with every `with_cache` of it. It owns the engine
-    loop and closes it. Any thread may call it, for a call that the thread is advancing.
+    There is one for each `Model`, shared with every `with_cache` of its `Llama`. Any thread may
+    call it, for a call that the thread is advancing.
     """
 
-    def __init__(
-        self,
-        loop: EngineLoop,
-        config: CacheConfig,
-        tokenizer: CheckedTokenizer,
-        *,
-        logits_all: bool,
-    ) -> None:
-        self.loop = loop
-        self.manager = loop.manager
-        self.config = config
-        self.tokenizer = tokenizer
-        self.exclusive = ExclusiveAccess(loop)
-        self.scorer = Scorer(loop)
-        self.lookahead = Lookahead(loop, config.ttl) if config.lookahead else None
-        self.memory = loop.manager.memory
-        self.n_ctx = loop.manager.n_ctx
-        self.n_vocab = loop.manager.engine.n_vocab
-        self.witnesses: list[Witness] = []
+    def __init__(self, model: Model, *, logits_all: bool) -> None:
+        self.model = model
+        self.loop = model.loop
+        self.manager = model.manager
+        self.memory = model.manager.memory
+        self.n_ctx = model.n_ctx
+        self.n_vocab = model.vocabulary.size
+        self.exclusive = ExclusiveAccess(model.manager)
         self._logits_all = logits_all
         self._decoded_uncached = 0
-        self._watch = Watch()
-        self._expiry = Expiry(self.manager, config.ttl, self.forget_text) if config.ttl else None
-        atexit.register(self._at_exit)
-
-    def close(self, then: Callable[[], None]) -> None:
-        writer = self.manager.writer
-        if self.lookahead is not None:
-            self.lookahead.stop(wait=False)
-        if self.manager.is_closed:
-            then()
-        elif (
-            self.manager.lock.is_held_here()
-            or self.loop.is_own_thread()
-            or (self._expiry is not None and self._expiry.thread is threading.current_thread())
-            or (writer is not None and writer.is_writing_here())
-        ):  # a signal handler or a finalizer has interrupted work that closing must wait for
-            threading.Thread(target=self.close, args=[then], daemon=False).start()
-        else:
-            atexit.unregister(self._at_exit)
-            try:
-                if not sys.is_finalizing():  # else it was done at exit, and imports now fail
-                    self._finish_writing()
-            finally:
-                self.manager.close()
-                then()
-
-    def _at_exit(self) -> None:
-        """The model stays open, since other exit handlers may still use it."""
-        if self.lookahead is not None:
-            self.lookahead.stop(wait=True)
-        self.loop.retire_thread()
-        self._finish_writing()
-
-    def _finish_writing(self) -> None:
-        if self._expiry is not None:
-            self._expiry.stop()
-        if (writer := self.manager.writer) is not None:
-            try:
-                with contextlib.suppress(ClosedError):
-                    upkeep.flush(self.loop)
-            finally:
-                writer.stop()
-
-    def forget_text(self, is_deleted: Callable[[str], bool] = lambda _: True) -> None:
-        """Let go of the text that those namespaces have outside the cache."""
-        self.tokenizer.forget(is_deleted)
-        self.scorer.forget(is_deleted)
-        if self.lookahead is not None:
-            self.lookahead.forget(is_deleted)
 
     def new_call(self, options: Options, latest: Call, *, inherit: bool) -> Call:
         """An empty call. With `inherit` it takes over what `latest` has finished with."""
@@ -189,21 +114,25 @@ class Backend:
         call.opens_generation = False
 
     def generate(
-        self, call: Call, tokens: Tokens, draft_model: DraftModel | None, **fields: Any
+        self,
+        call: Call,
+        tokens: Tokens,
+        sampling: Sampling,
+        draft_model: DraftModel | None,
+        *,
+        streams: bool,
     ) -> Generator[str, None, None]:
-        """Have the loop generate a reply, and yield its chunks. `fields` are those of a request."""
+        """Have the loop generate a reply, and yield its chunks."""
         self.reset(call)
         call.scores.known[:] = False
-        on_progress = call.options.on_progress
-        request = self._request(call, tokens, is_prompt=True, **fields)
-        request.reports_progress = on_progress is not None
-        request.streams_progress = call.options.on_prefill is not None
-        on_progress = on_progress or call.options.on_prefill
+        options, on_progress = call.options, call.options.on_progress
+        prompt = _prompt_of(call, len(tokens))
+        request = self.model.request(call.handle, tokens, call.images, prompt, sampling, call.chat)
+        request.cancel, request.runs_ahead = options.cancel, options.runs_ahead
+        request.streams, request.reports_progress = streams, on_progress is not None
         request.drafts_in_caller = draft_model is not None and self.manager.state.pool.rollback > 0
         if not request.drafts_in_caller:
             draft_model = None
-        if self.witnesses or call.on_sample:
-            request.sample = self._watched(request, call)
         with contextlib.closing(self.loop.run(request)) as outputs:
             for output in outputs:
                 if call.report is None and on_progress is not None:
@@ -265,13 +194,28 @@ class Backend:
         """Give the call sequence 0 and the engine to itself, from now on."""
         if call.external is None:
             tokens = call.input_ids[: min(call.n_tokens, call.evaluated)]
-            call.external = self.exclusive.begin(self.handle_beside(call), tokens, call.images)
+            with self.manager.lock.mutex:
+                self.isolate(handle := self.handle_beside(call), tokens, call.images)
+                call.external = self.exclusive.begin()
+            self.loop.release(handle)
             if call.images:  # stock's code takes an index for a position
                 tokens, call.images = images.as_stock(tokens), {}
                 call.n_tokens = call.evaluated = len(tokens)
                 call.input_ids[: len(tokens)] = tokens
         else:
             self.exclusive.resume(call.external)
+
+    def isolate(self, handle: Handle, tokens: Tokens, images: Images | None = None) -> None:
+        """Make the engine look as stock's would after evaluating `tokens`."""
+        request = upkeep.warm_up(handle, tokens, images)
+        with self.manager.lock.mutex:
+            self.exclusive.isolate(
+                upkeep.make_resident(self.loop, request) if len(tokens) else None
+            )
+
+    def show(self, call: Call, length: int) -> bool:
+        """As `ExclusiveAccess.show`, for the call's own tokens."""
+        return self.exclusive.show(call.handle, length, lambda: self.loop.has_others(call.handle))
 
     def handle_beside(self, call: Call) -> Handle:
         """A handle that finds only exact state, even if the call's was shifted."""
@@ -301,33 +245,19 @@ class Backend:
         self._decoded_uncached = self._decoded_uncached + len(prompt) - shared if stays else 0
         return stays
 
-    def _request(self, call: Call, tokens: Tokens, *, is_prompt: bool, **fields: Any) -> Request:
-        options = call.options
+    def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
         request = Request(
             handle=call.handle,
-            tokens=tokens,
+            tokens=call.input_ids[:stop],
             images=call.images,
-            limit=len(tokens) - 1,
-            cancel=options.cancel,
-            **fields,
+            limit=stop - 1 if call.options.reuse else start,
+            n_computed=start,
+            cancel=call.options.cancel,
         )
-        if not options.reuse:
-            request.limit = request.n_computed
-        if is_prompt:
-            stable = 0 if call.unstable is None else len(tokens) - call.unstable
-            request.prompt = Prompt(
-                reuse=options.reuse,
-                stable=stable,
-                breakpoints=call.breakpoints,
-                retains=options.retains,
-            )
+        if announce and start == 0:
+            request.prompt = _prompt_of(call, stop)
             if call.external is None:
                 upkeep.prepare(self.loop)
-        return request
-
-    def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
-        is_prompt = announce and start == 0
-        request = self._request(call, call.input_ids[:stop], is_prompt=is_prompt, n_computed=start)
         if self._logits_all:
             self._ask_for_rows(call, request)
         report = None
@@ -336,7 +266,11 @@ class Backend:
             self.loop.evaluate(request, call.options.on_progress if shows_progress else None)
             report = request.report(call.chat) if request.findings else None
         else:
-            self.exclusive.evaluate(call.external, request)
+            if request.is_cancelled:
+                raise Cancelled
+            request.logits = self.exclusive.evaluate(
+                call.external, request.tokens, start, request.on_rows
+            )
             if call.opens_generation and call.origin is Origin.LOADED:
                 report = _of_loaded_state(call, start, stop)
         if call.external is not None or call.handle.is_approximate():
@@ -348,25 +282,9 @@ class Backend:
 
     def _announce(self, call: Call, report: Report) -> None:
         call.report = report
-        self._watch.note(report)
-        for witness in self.witnesses.copy():
-            witness.on_report(report)
+        self.model.announce(report)
         if call.options.on_report is not None:
             call.options.on_report(report)
-
-    def _watched(self, request: Request, call: Call) -> Callable[[Tokens, Logits], int]:
-        pick, on_sample = request.sample, call.on_sample
-        assert pick is not None
-
-        def watched(tokens: Tokens, logits: Logits) -> int:
-            for witness in () if call.images else self.witnesses.copy():
-                witness.on_sample(tokens, logits, request.report(call.chat))
-            token = pick(tokens, logits)
-            if on_sample is not None:
-                on_sample(token, logits)
-            return token
-
-        return watched
 
     def _ask(self, draft_model: DraftModel, tokens: Tokens) -> Guess:
         guess = Guess()
@@ -386,6 +304,11 @@ class Backend:
         request.on_rows = scores.write
         if not call.opens_generation or call.echoes:
             request.limit = int(scores.missing(start, stop).min(initial=request.limit))
+
+
+def _prompt_of(call: Call, length: int) -> Prompt:
+    stable = 0 if call.unstable is None else length - call.unstable
+    return Prompt(reuse=call.options.reuse, stable=stable)
 
 
 def _of_loaded_state(call: Call, reused: int, length: int) -> Report:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from llamaprefix.cache.manager import ExternalState
 from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
-from llamaprefix.dropin.options import Options
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Images
 from llamaprefix.insight.places import Chat
+from llamaprefix.model.options import Options
 from llamaprefix.report import Report
 from llamaprefix.scheduler.reply import Reply
 
@@ -92,7 +92,6 @@ class Call:
     epoch: int = 0  # in which the state was loaded
 
     unstable: int | None = None  # how much of its prompt's end the chat's next turn will change
-    breakpoints: tuple[int, ...] = ()  # positions in its prompt
     markers: frozenset[int] = frozenset()  # control tokens whose text its reply is to have
     on_sample: Callable[[int, Logits], object] | None = None  # perhaps in the engine loop
     said: list[dict[str, Any]] | None = None  # the messages that the chat goes on with, if parsed

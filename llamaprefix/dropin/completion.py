@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import math
 import random
-import time
-import uuid
 import warnings
 from collections.abc import Generator, Iterator
 from typing import Any
@@ -16,16 +13,19 @@ import numpy as np
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import StoppingCriteriaList
 
+from llamaprefix.chat.completions import completion_head
 from llamaprefix.chat.events import Json
-from llamaprefix.chat.renderer import completion_tokens
 from llamaprefix.core import images
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.call import Call
-from llamaprefix.engine.sampling import Bias, QuickProcessor
+from llamaprefix.dropin.rendering import completion_tokens
+from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.engine.upstream import JINJAS_CRITERION
 from llamaprefix.engine.validation import as_tokens
-from llamaprefix.errors import ContextOverflow, PromptError
+from llamaprefix.errors import PromptError
+from llamaprefix.model.model import Sampling
+from llamaprefix.model.replies import bias_as_processor, reply_limit, stops_of, usage_of
 from llamaprefix.scheduler.reply import Reply
 
 _DEFAULTS = {
@@ -60,6 +60,7 @@ class Completion:
     def __init__(self, llm: CallAttributes, call: Call, prompt: Any, arguments: Json) -> None:
         self._llm = llm
         self._backend = llm._prefix_frames.backend
+        self._vocabulary = self._backend.model.vocabulary
         self._call = call
         self._prompt = prompt
         self._arguments = _DEFAULTS | arguments
@@ -68,7 +69,7 @@ class Completion:
         """`is_overridden` says that a subclass has a hand in generating."""
         llm, arguments, n_ctx = self._llm, self._arguments, self._backend.n_ctx
         arguments |= bias_as_processor(arguments, llm._n_vocab)
-        ids = completion_tokens(llm, self._prompt, arguments["suffix"])
+        ids = completion_tokens(llm, self._vocabulary, self._prompt, arguments["suffix"])
         max_tokens = reply_limit(len(ids), n_ctx, arguments["max_tokens"])
         if self._call.images and ids[-1] >= images.FIRST_ID:
             raise PromptError("the prompt must end with text, since an image gives no logits")
@@ -79,8 +80,8 @@ class Completion:
         tokens = as_tokens(ids, llm._n_vocab, self._call.images)
         self._begin(ids)
         self._call.reply = reply = Reply(
-            self._backend.tokenizer.pieces_with(self._call.markers),
-            as_stops(arguments["stop"]),
+            self._vocabulary.pieces_with(self._call.markers),
+            [stop.encode() for stop in stops_of(arguments)],
             max_tokens,
         )
         has_hooks = is_overridden or self._has_hooks(ids[-1])
@@ -118,20 +119,24 @@ class Completion:
         if getattr(criterion, "__qualname__", "") != JINJAS_CRITERION:
             return False
         ends = inspect.getclosurevars(criterion).nonlocals["self"].stop_token_ids
-        piece_of = self._backend.tokenizer.piece_of_reply
+        piece_of = self._vocabulary.piece_of_reply
         is_known = all(0 <= token < self._llm._n_vocab for token in ends)
         return is_known and last_token not in ends and all(piece_of(end) is None for end in ends)
 
     def _in_the_loop(self, tokens: Tokens, reply: Reply) -> Generator[str, None, None]:
         sampler: Any = self._llm._init_sampler(**sampling_of(self._arguments))
         processors = self._arguments["logits_processor"]
+        sampling = Sampling(
+            pick=sampler.pick,
+            reply=reply,
+            forced=processors[0].forced if processors else None,
+            on_sample=self._call.on_sample,
+        )
         yield from self._backend.generate(
             self._call,
             tokens,
+            sampling,
             self._llm.draft_model,
-            sample=sampler.pick,
-            forced=processors[0].forced if processors else None,
-            reply=reply,
             streams=bool(self._arguments["stream"]),
         )
         self._call.sampler = sampler  # as in stock, a later `sample` goes on with it
@@ -172,7 +177,7 @@ class Completion:
     def _prompt_text(self) -> str:
         if isinstance(self._prompt, str):
             return self._prompt
-        return self._backend.tokenizer.text(np.array(self._prompt, np.int32))
+        return self._vocabulary.text(np.array(self._prompt, np.int32))
 
     def _as_chunks(
         self, texts: Generator[str, None, None], reply: Reply, n_prompt: int
@@ -197,48 +202,10 @@ class Completion:
             yield chunk(text, reply.finish_reason) | {"usage": usage_of(n_prompt, reply.n_tokens)}
 
 
-def reply_limit(n_prompt: int, n_ctx: int, wanted: float | None) -> int:
-    if n_prompt >= n_ctx:
-        raise ContextOverflow(n_prompt, n_ctx)
-    room = n_ctx - n_prompt
-    return room if wanted is None or wanted <= 0 else math.ceil(min(wanted, room))
-
-
-def bias_as_processor(arguments: Json, n_vocab: int) -> Json:
-    """The arguments to replace. Given both a bias and a processor, upstream drops both."""
-    processors = arguments.get("logits_processor")
-    if biases := arguments.get("logit_bias"):
-        processors = [*(processors or ()), Bias(biases, n_vocab)]
-    return {"logit_bias": None, "logits_processor": processors}
-
-
-def as_stops(stop: object) -> list[bytes]:
-    stops = stop if isinstance(stop, list) else [stop] if isinstance(stop, str) else []
-    return [each.encode() for each in stops]
-
-
 def sampling_of(arguments: Json) -> Json:
     """Those of `generate`, from those of a completion."""
     given = _DEFAULTS | arguments
     return {"temp": given["temperature"], **{name: given[name] for name in _SAMPLING}}
-
-
-def completion_head(model: str) -> Json:
-    identity = f"cmpl-{uuid.uuid4()}"
-    return {
-        "id": identity,
-        "object": "text_completion",
-        "created": int(time.time()),
-        "model": model,
-    }
-
-
-def usage_of(n_prompt: int, n_completion: int) -> Json:
-    return {
-        "prompt_tokens": n_prompt,
-        "completion_tokens": n_completion,
-        "total_tokens": n_prompt + n_completion,
-    }
 
 
 def with_details(usage: Json, call: Call, *, drafts: bool) -> Json:

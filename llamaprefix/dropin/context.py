@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from llama_cpp.llama import LogitsProcessor
-
-from llamaprefix.chat.renderer import NeedsContext
 from llamaprefix.core.images import as_stock
-from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin import lending
 from llamaprefix.dropin.call import Origin
 from llamaprefix.dropin.frames import Frames, Phase
-from llamaprefix.engine.context import Logits
-from llamaprefix.engine.sampling import Chain
-from llamaprefix.engine.upstream import LlamaContext, LlamaSampler
+from llamaprefix.dropin.rendering import NeedsContext
+from llamaprefix.engine.sampling import Sampler
+from llamaprefix.engine.upstream import LlamaContext
 
 _CHANGES_MEMORY = ("decode", "encode", "kv_cache_")
 _REACHES_MEMORY = ("ctx", "memory")
@@ -69,33 +64,20 @@ class CallContext:
 class CallSampler:
     """Samples from the call's own logits. Processors run here, where they are free to raise."""
 
-    def __init__(
-        self, stock: LlamaSampler, chain: Chain, processors: Sequence[LogitsProcessor]
-    ) -> None:
-        self._stock = stock
-        self._chain = chain
-        self._processors = processors
+    def __init__(self, sampler: Sampler) -> None:
+        self._chain = sampler.chain
+        self.pick = sampler.pick  # it needs no frame, so the engine loop can call it
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stock, name)
+        return getattr(self._chain, name)
 
     def sample(self, ctx: CallContext, idx: int = -1) -> int:
         call = ctx.frames.current()
         logits = ctx.frames.backend.logits(call, idx)
-        for witness in ctx.frames.backend.witnesses:
-            if (
-                call.external is None and not call.images
-            ):  # else its state is not that of its tokens
-                witness.on_sample(call.input_ids[: call.n_tokens + idx + 1], logits, call.report)
+        if call.external is None and not call.images:  # else its state is not that of its tokens
+            for observer in ctx.frames.backend.model.observers:
+                observer.on_sample(call.input_ids[: call.n_tokens + idx + 1], logits, call.report)
         token = self.pick(as_stock(call.tokens) if call.images else call.tokens, logits)
         if call.on_sample is not None:
             call.on_sample(token, logits)
         return token
-
-    def pick(self, tokens: Tokens, logits: Logits) -> int:
-        """The token to follow `tokens`. It needs no frame, so the engine loop can call it."""
-        if self._processors:
-            logits = logits.copy()
-            for processor in self._processors:
-                logits[:] = processor(tokens, logits)
-        return self._chain.choose(logits)

@@ -16,7 +16,7 @@ from llamaprefix import forking
 from llamaprefix.dropin import lending
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.call import Call
-from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.engine.lifetime import Lifetime
 
 T = TypeVar("T")
 

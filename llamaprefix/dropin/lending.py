@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 
+from llamaprefix.cache.guard import share_context
 from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.call import Call
 from llamaprefix.errors import LlamaPrefixError
@@ -18,21 +19,21 @@ def hand_out(backend: Backend, call: Call) -> None:
     """The user's code is about to get the pointer. `call` is the one that the instance shows."""
     manager = backend.manager
     if manager.guard is None:
-        if backend.lookahead is not None:  # it would decode between requests
-            backend.lookahead.stop(wait=not manager.lock.is_held_here())
-        manager.share_context()
+        if backend.model.lookahead is not None:  # it would decode between requests
+            backend.model.lookahead.stop(wait=not manager.lock.is_held_here())
+        share_context(manager)
     if manager.lock.interrupts_an_operation():  # a signal handler gets the engine as it is
         return
     if call.external is not None:
         backend.exclusive.resume(call.external)
-    elif not backend.exclusive.show(call.handle, call.n_tokens) and not call.running:
+    elif not backend.show(call, call.n_tokens) and not call.running:
         backend.take_engine(call)
 
 
 def before_returning(backend: Backend, call: Call) -> None:
     """It also waits for the end of the step that gave the call its last output."""
     call.thread = threading.get_ident()
-    backend.exclusive.show(call.handle, max(1, call.n_tokens))
+    backend.show(call, max(1, call.n_tokens))
 
 
 def after_ending(backend: Backend, call: Call) -> None:

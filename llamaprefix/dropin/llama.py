@@ -13,35 +13,37 @@ from typing import Any, TypeVar, cast
 from llama_cpp.llama import Llama as StockLlama
 from llama_cpp.llama import LlamaState
 
-from llamaprefix.chat.renderer import Arguments, NeedsContext, Rendered
-from llamaprefix.chat.trimming import Messages
+from llamaprefix.chat.render.trimming import Messages
+from llamaprefix.chat.renderer import Arguments, Renderer
 from llamaprefix.config import CacheConfig, ConfigLike, as_config
 from llamaprefix.core import images
 from llamaprefix.core.branch import next_moment
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.dropin import states
 from llamaprefix.dropin.attributes import Loaded
+from llamaprefix.dropin.backend import Backend
 from llamaprefix.dropin.call import Call, Origin
 from llamaprefix.dropin.completion import Completion, with_details
 from llamaprefix.dropin.context import CallSampler
 from llamaprefix.dropin.frames import Frames, Phase
-from llamaprefix.dropin.loading import Loader
-from llamaprefix.dropin.options import Options
-from llamaprefix.dropin.prefix_cache import PrefixCache
-from llamaprefix.dropin.tokenizer import LONG_BYTES, CheckedTokenizer
-from llamaprefix.dropin.turns import Turns
+from llamaprefix.dropin.rendering import NeedsContext, Rendered
+from llamaprefix.dropin.uncached import OneAtATime
 from llamaprefix.dropin.views import Views
 from llamaprefix.engine.projector import images_of
-from llamaprefix.engine.sampling import Chain
+from llamaprefix.engine.sampling import Sampler
 from llamaprefix.engine.validation import as_tokens
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.errors import EmptyPromptError
 from llamaprefix.insight.places import Chat
+from llamaprefix.model.loading import Loader
+from llamaprefix.model.model import Model
+from llamaprefix.model.options import Options
+from llamaprefix.model.prefix_cache import PrefixCache
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CHAT = inspect.signature(StockLlama.create_chat_completion)
 _GENERATE = inspect.signature(StockLlama.generate)
-_STOCK_TOP_K = inspect.signature(StockLlama._init_sampler).parameters["top_k"].default
 _GENERATES = ("generate", "eval", "sample", "reset", "_init_sampler")
 _NEEDS_NO_CONTEXT = ("tokenize", "tokenizer", "_init_sampler")
 _SHAPES_PROMPT = ("functions", "function_call", "tools", "tool_choice")
@@ -58,10 +60,10 @@ def _replaces(stock: F) -> Callable[[Callable[..., Any]], F]:
             loaded = self._prefix_loaded
             if loaded.backend is not None:
                 return ours(self, *args, **kwargs)
-            if loaded.turns is None or name in _NEEDS_NO_CONTEXT:
+            if loaded.uncached is None or name in _NEEDS_NO_CONTEXT:
                 return stock(self, *args, **kwargs)
             is_template = name == "create_chat_completion" and self.chat_handler is None
-            return loaded.turns.call(
+            return loaded.uncached.call(
                 functools.partial(stock, self, *args, **kwargs),
                 is_lazy=is_template or name == "_create_completion",
                 is_endless=name == "generate",
@@ -80,7 +82,6 @@ class Llama(Views):
     """
 
     _prefix_default_config: CacheConfig | None = CacheConfig()
-    _prefix_loader = Loader
 
     def __init__(
         self, model_path: str | os.PathLike[str], *, prefix_cache: ConfigLike = None, **kwargs: Any
@@ -93,26 +94,21 @@ class Llama(Views):
         if config is None or kwargs.get("vocab_only"):
             super().__init__(os.fspath(model_path), **kwargs)
             if config is not None:
-                self.tokenizer_ = kwargs.get("tokenizer") or CheckedTokenizer(self, loaded.lifetime)
+                self.tokenizer_ = kwargs.get("tokenizer") or Vocabulary(self, loaded.lifetime)
             return
 
-        loader = loaded.loader = self._prefix_loader(os.fspath(model_path), config, kwargs)
         loaded.keeps_every_row = bool(kwargs.get("logits_all"))
-        with loader.capabilities.listening():
-            super().__init__(os.fspath(model_path), **loader.arguments)
-
-        tokenizer = CheckedTokenizer(self, loaded.lifetime)
-        backend = loader.make_backend(self, tokenizer)
-        if backend is None:
-            loaded.turns = Turns(loaded.lifetime)
+        loader = Loader(os.fspath(model_path), config, kwargs)
+        loader.construct(self)
+        vocabulary = Vocabulary(self, loaded.lifetime)
+        if (model := loader.model(self, vocabulary, self._stack.close)) is None:
+            loaded.uncached = OneAtATime(loaded.lifetime)
         else:
-            self._n_ctx = backend.n_ctx
-            self._prefix_frames.latest = backend.new_call(
-                Options(), self._prefix_frames.latest, inherit=False
-            )
-            loaded.backend = self._prefix_frames.backend = backend
-            tokenizer.prepare()
-        self.tokenizer_ = kwargs.get("tokenizer") or tokenizer
+            backend, frames = Backend(model, logits_all=self._logits_all), self._prefix_frames
+            self._n_ctx = model.n_ctx
+            frames.latest = backend.new_call(Options(), frames.latest, inherit=False)
+            loaded.backend = frames.backend = backend
+        self.tokenizer_ = kwargs.get("tokenizer") or vocabulary
 
     @property
     def prefix_cache(self) -> PrefixCache | Any:
@@ -121,26 +117,26 @@ class Llama(Views):
         if backend is None:
             return None
         options = self._prefix_frames.latest.options
-        return PrefixCache(backend, options, self._renderer)
+        return PrefixCache(backend.model, options, self._renderer)
 
     def _look_ahead(
         self, call: Call, messages: Messages, shaping: Arguments, max_tokens: int | None
     ) -> None:
         """Have the next turn of a chat, whose `messages` end with the reply, decoded while idle."""
-        backend, options, owner = self._prefix_frames.backend, call.options, self._prefix_owner
-        is_exact = call.external is None and not call.handle.is_approximate()
-        if backend.lookahead is None or not (options.store and options.reuse and is_exact):
+        lookahead, options = self._prefix_frames.backend.model.lookahead, call.options
+        if lookahead is None or call.external is not None:
             return
-        model, namespace, handler = weakref.ref(owner or self), options.namespace, self.chat_handler
+        owner = weakref.ref(self._prefix_owner or self)
+        namespace, handler = options.namespace, self.chat_handler
 
         def next_turns() -> tuple[Tokens | None, Tokens | None]:
-            if (llm := model()) is None:
+            if (llm := owner()) is None:
                 return None, None
             view = llm._derive(namespace=namespace, store=False)
             view.chat_handler = handler
             return view._renderer().next_turns(messages, shaping, max_tokens)
 
-        backend.lookahead.offer(call.handle, next_turns)
+        lookahead.offer(call.handle, options, next_turns)
 
     @_replaces(StockLlama.create_chat_completion)
     def create_chat_completion(self, *args: Any, **kwargs: Any) -> Any:
@@ -153,16 +149,12 @@ class Llama(Views):
         given, max_tokens = tuple(bound.arguments["messages"]), bound.arguments.get("max_tokens")
         messages, dropped = renderer.fit(list(given), shaping, max_tokens)
         bound.arguments["messages"] = messages
-        unstable, breakpoints = None, frames.latest.options.breakpoints
-        positions: tuple[int, ...] = ()
-        if frames.backend.memory.needs_checkpoints:
-            unstable = renderer.unstable_length(messages, shaping)
-            kept = [each for each in breakpoints if not dropped or each.message < dropped[0]]
-            positions = renderer.positions(messages, shaping, kept)
+        needs_checkpoints = frames.backend.memory.needs_checkpoints
+        unstable = renderer.unstable_length(messages, shaping) if needs_checkpoints else None
 
         call = frames.begin()
         call.began = call.handle.began = min(call.began, began)
-        call.unstable, call.breakpoints = unstable, positions
+        call.unstable = unstable
         call.chat = Chat(given, shaping["tools"] or shaping["functions"], dropped)
         try:
             handle_chat = functools.partial(StockLlama.create_chat_completion, **bound.kwargs)
@@ -172,7 +164,7 @@ class Llama(Views):
             raise
 
         def look_ahead() -> None:
-            if call.reply is not None and call.said != []:
+            if call.reply is not None:
                 said = call.said or [{"role": "assistant", "content": call.reply.text}]
                 self._look_ahead(call, [*given, *said], shaping, max_tokens)
 
@@ -181,7 +173,9 @@ class Llama(Views):
         frames.end(call)
         look_ahead()
         if isinstance(reply, dict) and isinstance(counts := reply.get("usage"), dict):
-            with_details(cast(dict[str, Any], counts), call, drafts=frames.backend.config.draft)
+            with_details(
+                cast(dict[str, Any], counts), call, drafts=frames.backend.model.config.draft
+            )
         return reply
 
     @_replaces(StockLlama._create_completion)
@@ -195,14 +189,14 @@ class Llama(Views):
         call.images = images_of(prompt)
         is_echoed = bool(kwargs.get("echo")) and not kwargs.get("stream")
         call.echoes = is_echoed and kwargs.get("logprobs") is not None
-        has_own_text = self.tokenizer_ is frames.backend.tokenizer
+        has_own_text = self.tokenizer_ is frames.backend.model.vocabulary
         chunks = Completion(self, call, prompt, kwargs).chunks(
             is_overridden=any(map(self._is_overridden, _GENERATES)),
             has_own_text=has_own_text and not self._is_overridden("detokenize"),
         )
         for chunk in frames.drive(chunks, call, Phase.COMPLETION, owner=chat is None):
             if "usage" in chunk:
-                with_details(chunk["usage"], call, drafts=frames.backend.config.draft)
+                with_details(chunk["usage"], call, drafts=frames.backend.model.config.draft)
             yield chunk
 
     def _is_overridden(self, name: str) -> bool:
@@ -256,7 +250,7 @@ class Llama(Views):
         else:
             frames.backend.reset(call)
         if frame is None and frames.backend.manager.guard and not frames.backend.memory.rewinds:
-            frames.backend.exclusive.isolate(call.handle, NO_TOKENS)  # stock clears such a memory
+            frames.backend.isolate(call.handle, NO_TOKENS)  # stock clears such a memory
 
     @_replaces(StockLlama.eval)
     def eval(self, tokens: Sequence[int]) -> None:
@@ -285,10 +279,8 @@ class Llama(Views):
 
     @_replaces(StockLlama._init_sampler)
     def _init_sampler(self, *, logits_processor: Any = None, **kwargs: Any) -> CallSampler:
-        stock = super()._init_sampler(**kwargs)
-        top_k, has_grammar = kwargs.get("top_k", _STOCK_TOP_K), kwargs.get("grammar") is not None
-        chain = Chain(stock, self._n_vocab, top_k=top_k, has_grammar=has_grammar)
-        return CallSampler(stock, chain, logits_processor or ())
+        chain = super()._init_sampler(**kwargs)
+        return CallSampler(Sampler(chain, self._n_vocab, kwargs, logits_processor or ()))
 
     @_replaces(StockLlama.embed)
     def embed(self, input: str | list[str], *args: Any, **kwargs: Any) -> Any:
@@ -320,18 +312,25 @@ class Llama(Views):
 
     @_replaces(StockLlama.tokenize)
     def tokenize(self, text: bytes, add_bos: bool = True, special: bool = False) -> list[int]:
-        tokenizer = self.tokenizer_
-        is_long = type(text) is bytes and len(text) >= LONG_BYTES
-        if not (special and is_long and type(tokenizer) is CheckedTokenizer):
+        frames, model = self._prefix_frames, self._prefix_frames.backend.model
+        if self.tokenizer_ is not model.vocabulary:
             return super().tokenize(text, add_bos, special)
-        frames = self._prefix_frames
-        handle = frames.current().handle
-        may_remember = handle.store and not frames.backend.manager.deletions.overtook(handle)
-        return tokenizer.tokenize_long(text, add_bos, handle.namespace if may_remember else None)
+        return model.tokenizer_for(frames.current().handle)(text, add_bos, special)
 
     @_replaces(StockLlama.tokenizer)
-    def tokenizer(self) -> CheckedTokenizer:
-        return CheckedTokenizer(self, self._prefix_loaded.lifetime)
+    def tokenizer(self) -> Vocabulary:
+        return Vocabulary(self, self._prefix_loaded.lifetime)
+
+
+def model_of(llm: object) -> Model | None:
+    """The model behind our `Llama`, unless it runs as stock."""
+    backend = llm._prefix_loaded.backend if isinstance(llm, Llama) else None
+    return backend.model if backend else None
+
+
+def renderer_of(llm: Llama) -> Renderer:
+    """It gives the tokens that a request to `llm` would have."""
+    return llm._renderer()
 
 
 _UNPATCHED = {name: getattr(Llama, name) for name in (*_GENERATES, "detokenize")}

@@ -28,7 +28,7 @@ def save(llm: CallAttributes) -> LlamaState:
             return StockLlama.save_state(llm)
         handle = backend.handle_beside(call)
         try:
-            backend.exclusive.isolate(handle, call.tokens)
+            backend.isolate(handle, call.tokens)
             return StockLlama.save_state(llm)
         finally:
             backend.loop.release(handle)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 from llamaprefix.config import CacheConfig
+from llamaprefix.core.sharing import SHARED
 from llamaprefix.dropin.attributes import CallAttributes
 from llamaprefix.dropin.frames import Frames
-from llamaprefix.dropin.options import Options
 from llamaprefix.errors import ConfigError
+from llamaprefix.model.options import Options
 from llamaprefix.report import Report
 
 _INHERIT: Any = object()
@@ -38,6 +38,8 @@ class Views(CallAttributes):
             "on_report": on_report,
             "on_progress": on_progress,
         }
+        if isinstance(namespace, str) and namespace == SHARED:
+            raise ConfigError(f"the namespace {namespace!r} is reserved")
         changes = {name: value for name, value in given.items() if value is not _INHERIT}
         return self._derive(is_root=False, **changes)
 
@@ -65,11 +67,10 @@ class Views(CallAttributes):
             return
         backend = self._prefix_loaded.backend
         if self._prefix_owner is None:
-            free = functools.partial(self._prefix_loaded.lifetime.close, self._stack.close)
             if backend is None:
-                free()
+                self._prefix_loaded.lifetime.close(self._stack.close)
             else:
-                backend.close(then=free)
+                backend.model.close()
         elif backend is not None and not self._prefix_frames.latest.running:
             self._prefix_frames.end(self._prefix_frames.latest)
 

@@ -17,7 +17,7 @@ from llama_cpp.llama_chat_format import Llava15ChatHandler, MTMDChatHandler, Qwe
 
 from llamaprefix import forking
 from llamaprefix.core.tokens import NO_TOKENS
-from llamaprefix.dropin.lifetime import Lifetime
+from llamaprefix.engine.lifetime import Lifetime
 from llamaprefix.engine.projector import Projector, quiet_like_llama
 from llamaprefix.errors import PromptError
 

@@ -21,9 +21,10 @@ class Run(NamedTuple):
     position: int
     tokens: Tokens
     rows: int  # so many of the last tokens ask for logits
+    stays_in_pool: bool = False  # its caller may read the logits from the context itself
 
 
-class Batch:
+class BatchBuffer:
     def __init__(self, size: int) -> None:
         self._tokens, self._positions, self._seqs = np.zeros((3, size), np.int32)
         self._outputs = np.zeros(size, np.int8)

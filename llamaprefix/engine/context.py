@@ -16,7 +16,7 @@ from llamaprefix.core.memory import Dense, Memory, WholeSequences
 from llamaprefix.core.span import Blob
 from llamaprefix.core.state import Pool
 from llamaprefix.engine import layout
-from llamaprefix.engine.batch import Batch, Run, pointer
+from llamaprefix.engine.batch import BatchBuffer, Run, pointer
 from llamaprefix.engine.kinds import recognise
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.signature import Signature
@@ -31,7 +31,7 @@ TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 _GGML_BF16 = 30
 _SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others lose accuracy
-_LEAST_CROWD, _CROWD_SHARE = 256, 8
+_LEAST_BEARABLE, _BEARABLE_SHARE = 256, 8
 
 
 @functools.lru_cache(256)
@@ -71,10 +71,10 @@ class Engine:
         self._has_attention = not self._has_partial or len(self._empty) > len(self._empty_partial)
 
         self.decoded = 0  # tokens that have gone to llama_decode
-        self._batch = Batch(self.n_batch)
+        self._batch = BatchBuffer(self.n_batch)
         self._keeps_snapshots = api.llama_n_rs_seq(ctx) > 0
 
-    def pool(self, *, one_branch: bool, idle_cells_are_free: bool) -> Pool:
+    def pool(self, *, one_branch: bool, idle_cells_are_free: bool, is_on_cpu: bool = False) -> Pool:
         """What the planner may use."""
         memory = self.kind
         assert memory is not None
@@ -88,7 +88,8 @@ class Engine:
             and api.llama_memory_can_shift(self._memory)
             and self._params.type_k in _SHIFTABLE_KEYS,
             rollback=self.n_batch if memory.rewinds else api.llama_n_rs_seq(self._ctx),
-            crowd=self._crowd(),
+            defragments=isinstance(memory, Dense) and idle_cells_are_free and is_on_cpu,
+            bearable_cells=self._bearable_cells(),
         )
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
@@ -101,11 +102,13 @@ class Engine:
         ends = {}
         for index, run in enumerate(sorted(runs)):  # recurrent models batch only ids in a row
             assert run.rows <= len(run.tokens) == count and 0 <= run.seq < self._n_sequences
-            batch, ends[run.seq] = self._batch.put(index * count, *run), (index + 1) * count
+            batch, ends[run.seq] = self._batch.put(index * count, *run[:4]), (index + 1) * count
         self.decoded += batch.n_tokens
         if code := api.llama_decode(self._ctx, batch):
             raise EngineError(f"llama_decode returned {code}")
         api.llama_synchronize(self._ctx)  # on a GPU the work has only been launched
+        if len(runs) == 1:
+            return [self._logits(count - runs[0].rows, runs[0].rows)]
         return [self._logits(ends[run.seq] - run.rows, run.rows) for run in runs]
 
     def decode_image(self, seq: int, position: int, image: Image) -> None:
@@ -115,6 +118,10 @@ class Engine:
 
     def use_one_thread(self) -> None:
         api.llama_set_n_threads(self._ctx, 1, 1)
+
+    def is_mirrored(self, seq: int) -> bool:
+        """Whether the sequence is being decoded outside the pool."""
+        return False
 
     def hand_over(self) -> None:
         """Other code is about to use the context, and must find all of each sequence there."""
@@ -193,13 +200,6 @@ class Engine:
         api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
         self._take_scratch(seq, -1)
 
-    def apply_shift(self) -> None:
-        """Rotate the shifted keys now. llama.cpp does so only as a decode begins."""
-        batch = self._batch.put(0, self._scratch, 0, np.zeros(1, np.int32), rows=0)
-        if code := api.llama_decode(self._ctx, batch):
-            raise EngineError(f"llama_decode returned {code}")
-        self.reset_scratch()
-
     def save_block(
         self, seq: int, start: int, stop: int, room: Callable[[int], bool]
     ) -> Blob | None:
@@ -257,12 +257,12 @@ class Engine:
             raise EngineError("llama_decode gave no logits")
         return _view(ctypes.addressof(first.contents), rows, self.n_vocab)
 
-    def _crowd(self) -> int:
+    def _bearable_cells(self) -> int:
         """Attending over a cell takes 4 * width * layers operations, and a token 2 * weights."""
         model = self._model
         width = api.llama_model_n_embd(model) * api.llama_model_n_layer(model)
         as_one_token: int = api.llama_model_n_params(model) // (2 * width)
-        return max(_LEAST_CROWD, as_one_token // _CROWD_SHARE)
+        return max(_LEAST_BEARABLE, as_one_token // _BEARABLE_SHARE)
 
     def _take_scratch(self, seq: int, stop: int) -> None:
         self.seq_cp(self._scratch, seq, 0, stop)
@@ -325,3 +325,11 @@ class WholeSequenceEngine(Engine):
 
     def sizes(self, seq: int) -> tuple[int, int]:
         return 0, self._size(seq, _WHOLE)
+
+
+class UncachedEngine(WholeSequenceEngine):
+    """For a model of which no state may be reused. It is only ever asked to decode and remove."""
+
+    def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
+        super().__init__(ctx, params)
+        self.n_batch = min(self.n_batch, self.most_together)  # more aborts non-causal attention

@@ -1,9 +1,12 @@
-"""How much memory is left for a pool, on the host or on a GPU."""
+"""The cores that this process may use, and the memory that is left on the host or a GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
+import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -12,6 +15,16 @@ from llamaprefix.engine.upstream import ggml_library
 
 CPU, GPU = 0, 1  # ggml's types of device
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+
+
+def usable_cores() -> int:
+    """Within the process's affinity, and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # not in a container, or "max"
+        quota, period = map(int, _CONTAINER_QUOTA.read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores
 
 
 def free_host_bytes() -> int:

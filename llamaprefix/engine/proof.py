@@ -77,9 +77,9 @@ def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict
         engine.load_checkpoint(0, checkpoint)
     others["a restore"] = last_token(0, length)
     if isinstance(engine, MirroredEngine):
-        engine.restore_block(0, block, length)
+        engine.decode([prefix])
         others["a copy to the mirror"] = last_token(0, length, engine.decode_in_mirror)
-        engine.decode_in_mirror(prefix)
+        engine.decode_in_mirror([prefix])
         others["a copy from the mirror"] = last_token(0, length)
     return plain, engine.signature.logits, others
 
@@ -89,9 +89,9 @@ def _last_token(
     token: Tokens,
     seq: int,
     position: int,
-    decode: Callable[[Run], Logits] | None = None,
+    decode: Callable[[list[Run]], list[Logits]] | None = None,
 ) -> Logits:
-    run = Run(seq, position, token, 1)
-    logits: Logits = (decode(run) if decode else engine.decode([run])[0])[0].copy()
+    run = Run(seq, position, token, 1, stays_in_pool=True)
+    logits: Logits = (decode or engine.decode)([run])[0][0].copy()
     engine.remove(seq)
     return np.nan_to_num(logits, nan=np.nan, neginf=0)  # some models rule tokens out

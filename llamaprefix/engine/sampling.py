@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import inspect
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 from llama_cpp import llama_cpp as api
+from llama_cpp.llama import Llama as StockLlama
+from llama_cpp.llama import LogitsProcessor
 from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
@@ -18,6 +22,7 @@ from llamaprefix.engine.upstream import LlamaSampler
 from llamaprefix.errors import SamplingError
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_STOCK_TOP_K = inspect.signature(StockLlama._init_sampler).parameters["top_k"].default
 _PILES, _LEAST_VOCAB = 512, 4096
 
 
@@ -53,17 +58,35 @@ class Bias(QuickProcessor):
         return logits
 
 
-class Chain:
-    """One request's sampler. Where the chain starts with top-k, it is given only a shortlist."""
+def stock_chain(n_vocab: int, seed: int, penalty_window: int, **settings: Any) -> LlamaSampler:
+    """The chain that stock builds for those arguments of `generate`, without a `Llama`."""
+    owner: Any = SimpleNamespace(_n_vocab=n_vocab, _seed=seed, last_n_tokens_size=penalty_window)
+    return cast(LlamaSampler, StockLlama._init_sampler(owner, **settings))
+
+
+class Sampler:
+    """One request's logits processors, and the chain that stock builds from `settings`.
+
+    Where the chain starts with top-k, it is given only a shortlist.
+    """
 
     def __init__(
-        self, sampler: LlamaSampler, n_vocab: int, *, top_k: int, has_grammar: bool
+        self,
+        chain: LlamaSampler,
+        n_vocab: int,
+        settings: Mapping[str, Any],
+        processors: Sequence[LogitsProcessor] = (),
     ) -> None:
-        count = api.llama_sampler_chain_n(sampler.sampler)
-        links = [api.llama_sampler_chain_get(sampler.sampler, link) for link in range(count)]
+        top_k, has_grammar = (
+            settings.get("top_k", _STOCK_TOP_K),
+            settings.get("grammar") is not None,
+        )
+        count = api.llama_sampler_chain_n(chain.sampler)
+        links = [api.llama_sampler_chain_get(chain.sampler, link) for link in range(count)]
         if not all(links):
             raise SamplingError("llama.cpp could not parse the grammar")
-        self._sampler = sampler
+        self.chain = chain
+        self._processors = processors
         self._has_grammar = has_grammar
         self._ids = _every_id(n_vocab)
         self._candidates = np.empty(n_vocab, _CANDIDATE)
@@ -75,11 +98,16 @@ class Chain:
         keeps = top_k if first.lstrip(b"+-") == b"top-k" else 0
         self._keeps = keeps if n_vocab >= _LEAST_VOCAB and keeps <= _PILES // 4 else 0
 
-    def choose(self, logits: Logits) -> int:
+    def pick(self, tokens: Tokens, logits: Logits) -> int:
+        """Sample the token that follows `tokens`. `logits` is left as it is."""
+        if self._processors:
+            logits = logits.copy()
+            for processor in self._processors:
+                logits[:] = processor(tokens, logits)
         token = int(logits.argmax()) if self._is_greedy else None
         if token is None or math.isnan(logits.item(token)):  # llama.cpp passes over a NaN
             token = self._apply(logits)
-        api.llama_sampler_accept(self._sampler.sampler, token)
+        api.llama_sampler_accept(self.chain.sampler, token)
         return token
 
     def _apply(self, logits: Logits) -> int:
@@ -88,7 +116,7 @@ class Chain:
         for column, values in zip(self._columns, (ids, logits, 0), strict=True):
             column[: len(ids)] = values
         array = api.llama_token_data_array(self._data, len(ids), -1, False)
-        api.llama_sampler_apply(self._sampler.sampler, ctypes.byref(array))
+        api.llama_sampler_apply(self.chain.sampler, ctypes.byref(array))
         if not 0 <= array.selected < array.size:
             raise SamplingError("the sampler chose no token")
         chosen = array.data[array.selected]

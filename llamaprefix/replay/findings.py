@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from llamaprefix.cache.reporting import Prompt
-from llamaprefix.chat.media import without_images
 from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.render.media import without_images
+from llamaprefix.chat.renderer import Renderer
 from llamaprefix.core.branch import Handle
 from llamaprefix.diagnosis import Cause, Diagnosis
-from llamaprefix.dropin.vocabulary import Vocabulary
 from llamaprefix.engine.costs import Costs
+from llamaprefix.engine.kinds import classify
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.errors import TEMPLATE_FAULTS
 from llamaprefix.insight.places import Chat
 from llamaprefix.replay.log import Logged
@@ -58,13 +61,16 @@ class Findings:
 
 
 class Replay:
-    def __init__(self, vocabulary: Vocabulary, capacity: int, n_ctx: int) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, capacity: int, n_ctx: int, chat_format: str | None = None
+    ) -> None:
         self.findings = Findings()
         self._vocabulary = vocabulary
-        self._memory = vocabulary.kind_of_memory()
+        self._chat_format = chat_format
+        self._memory = classify(vocabulary.model.model, has_weights=False)
         costs = Costs(TOKEN_BYTES, _CHECKPOINT_TOKENS * TOKEN_BYTES)
         self._loop = null_loop(
-            self._memory, costs, MOST_TOKENS, capacity * TOKEN_BYTES, vocabulary.reader, n_ctx
+            self._memory, costs, MOST_TOKENS, capacity * TOKEN_BYTES, vocabulary, n_ctx
         )
 
     def serve(self, logged: Logged) -> None:
@@ -88,11 +94,13 @@ class Replay:
         self._loop.release(handle)
 
     def _request(self, logged: Logged) -> tuple[Request, list[int]]:
-        renderer = self._vocabulary.renderer(MOST_TOKENS + 1, handler=Prompter(logged.options))
+        tokenize = partial(self._vocabulary.tokenize, namespace="")
+        prompter = Prompter(self._vocabulary, tokenize, logged.options, None, self._chat_format)
+        renderer = Renderer(prompter, MOST_TOKENS + 1)
         chat, shaping = logged.prompt, {"tools": logged.tools}
         chat = without_images(chat) if logged.is_chat else chat
         tokens, _ = renderer.request(chat, logged.tools)
-        reply = self._vocabulary.reader.tokenize(logged.reply.encode(), add_bos=False)
+        reply = self._vocabulary.tokenize(logged.reply.encode(), add_bos=False)
         if not 0 < len(tokens) <= MOST_TOKENS - len(reply):
             raise ValueError(f"a request must have from 1 to {MOST_TOKENS:,} tokens")
         if logged.tools and logged.is_chat and self.findings.renders_tools is None:

@@ -9,10 +9,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from llamaprefix.chat.messages import for_template, one_prompt
 from llamaprefix.chat.options import ChatOptions
+from llamaprefix.chat.render.messages import for_template, one_prompt
 from llamaprefix.replay.files import Foreign, OnError, chat_in, json_values, parse_json, stop_at
-from llamaprefix.serve.bodies import Salted
+from llamaprefix.serve.protocols.bodies import Salted
 from llamaprefix.serve.protocols.chat import Chat
 from llamaprefix.serve.protocols.messages import Messages
 from llamaprefix.serve.protocols.responses import Responses

@@ -71,7 +71,7 @@ def _length_to_share(lengths: list[int], n_batch: int) -> int:
 
 
 def _until_checkpoint(request: Request) -> int:
-    """Or until an image."""
+    """How many tokens the request can decode before its next checkpoint, image or end."""
     stops = (*request.handle.checkpoints, *request.image_ranges)
     ahead = (at for at in stops if at > request.n_computed)
     return min([len(request.tokens), *ahead]) - request.n_computed

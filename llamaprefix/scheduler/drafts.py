@@ -14,7 +14,7 @@ from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.scheduler.request import Request
 
 LONGEST_DRAFT = 31
-GUESSING_SHARE = 0.01  # of the time in decodes, which guessing may take beyond what it has saved
+GUESSING_SHARE = 0.005  # of the time in decodes, which guessing may take beyond what it has saved
 _LENGTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)  # of a batch; with so few, each is soon measured
 _LEAST_CHANCE = 0.05
 _LEAST_GAIN = 1.03
@@ -34,7 +34,9 @@ class Drafter:
 
     def __init__(self, manager: KVCacheManager) -> None:
         self._manager = manager
-        self._credit = _MOST_CREDIT  # seconds that guessing may still take
+        self.credit = (
+            _MOST_CREDIT if manager.history else 0.0
+        )  # seconds that guessing may still take
         self._start_learning()
 
     def batches(self, streams: list[Request], reserved: int) -> list[Batch]:
@@ -63,7 +65,7 @@ class Drafter:
                 saved = kept * self.costs.of(len(batch.requests)) / len(batch.requests) - seconds
         except Exception:
             self._recover()
-        self._credit = min(_MOST_CREDIT, self._credit + GUESSING_SHARE * seconds + max(0.0, saved))
+        self.credit = min(_MOST_CREDIT, self.credit + GUESSING_SHARE * seconds + max(0.0, saved))
 
     def note_sampled(self, request: Request, count: int) -> None:
         if request.guess is not None:
@@ -82,7 +84,7 @@ class Drafter:
         self._start_learning()
 
     def _guessed_batches(self, streams: list[Request]) -> list[Batch]:
-        if self._manager.history is not None and self.costs and self._credit > 0:
+        if self._manager.history is not None and self.costs and self.credit > 0:
             try:
                 return self._guess_and_choose(streams)
             except Exception:
@@ -115,7 +117,7 @@ class Drafter:
                 if (each := seconds / (len(streams) + sum(map(gains.__getitem__, group)))) < least:
                     least = each
                     best = [Batch(group, length), *([Batch(rest, 1)] if rest else [])]
-        self._credit -= time.perf_counter() - started
+        self.credit -= time.perf_counter() - started
         return best
 
     def _seconds(self, n_drafting: int, n_rest: int, n_plain: int) -> float:

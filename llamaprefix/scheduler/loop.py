@@ -35,8 +35,9 @@ _RESTORE_TRIES = 3
 class EngineLoop:
     """Runs the scheduler, one step at a time, for all the requests on one model.
 
-    It owns the scheduler and one thread, which starts when a request comes, ends when none is
-    left, and keeps no `Llama` alive. Any thread may call `run`, `evaluate` and `release`.
+    It owns the scheduler and one thread, which keeps no `Llama` alive. Any thread may call `run`
+    and `evaluate`, which block, or `submit`, which doesn't. The thread starts when a request comes
+    and ends when none is left, unless `stays` is set.
 
     Two callers step their own request and no other, without that thread. One is the main thread
     while it is alone, which is then spared a hand-over for each token. The other is a thread that
@@ -49,10 +50,11 @@ class EngineLoop:
         self.manager = manager
         self.scheduler = Scheduler(manager, parallel)
         self.inbox: deque[Request] = deque()
+        self.stays = False  # the thread and its OpenMP pool wait for the next request
         self._runner = Runner(manager, self.scheduler, clock)
         self._clock = clock
         self._last_step = -math.inf  # when one last ended that was not for lookahead
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._serving = threading.Lock()  # held by the loop's thread
         self._thread: threading.Thread | None = None
         self._is_retired = False  # the interpreter is exiting, so callers step for themselves
@@ -74,12 +76,12 @@ class EngineLoop:
                     is_submitted &= output.status is Status.RUNNING
                     if output.error is not None:
                         raise output.error
-                    if output.status is Status.WAITING_FOR_DISK:
+                    if output.status is Status.PREFETCHING:
                         prefetch.read(self.manager, request)
                         continue
                 except StateError as error:
                     failures += 1
-                    self._prepare_retry(request, error, failures)
+                    self.prepare_retry(request, error, failures)
                     continue
                 yield output
                 if output.status is Status.FINISHED:
@@ -104,20 +106,39 @@ class EngineLoop:
                     pass
             raise
 
+    def submit(self, request: Request) -> None:
+        """Hand a request to the loop's thread, or back to it after a pause or a prefetch."""
+        openmp.release_pool()
+        request.thread, request.submitted = threading.get_ident(), self._clock()
+        try:
+            self.inbox.append(request)
+        finally:  # even after Ctrl-C, or the inbox would keep the main thread from stepping
+            self._wakeups.put(None)
+            if not self._serving.locked():
+                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
+
+    def prepare_retry(self, request: Request, error: StateError, failures: int) -> None:
+        """Saved state that can't be restored is a miss. After a few, nothing is reused."""
+        if failures > _RESTORE_TRIES:
+            raise error
+        prefetch.discard_damaged(self.manager, request, error)
+        if failures == _RESTORE_TRIES:
+            request.limit = request.n_computed = 0
+
     def release(self, handle: Handle) -> None:
         """End the handle's request. It takes no lock, so a finalizer may call it."""
         self.manager.release(handle)
         if self._serving.locked():
-            self._bell.put(None)
+            self._wakeups.put(None)
         if not self.is_own_thread():
             openmp.release_pool()
 
-    def step(self) -> float | None:
+    def step(self, *, may_repeat: bool = False) -> float | None:
         """One step for all. Returns how long to wait before the next, or None if none is due."""
         try:
             if self.manager.guard is not None and not self._has_work():
                 return self.manager.call(self._idle_step, in_background=True)
-            return self.manager.call(self._step)
+            return self.manager.call(partial(self._step, may_repeat))
         except BaseException as error:
             with self.manager.lock.mutex:
                 self._fail_those_hit_by(error)
@@ -128,18 +149,27 @@ class EngineLoop:
         is_quiet = self._clock() - self._last_step >= QUIET_SECONDS
         return is_quiet and not (self.scheduler or self.inbox or self.manager.lock.is_busy)
 
+    def close(self) -> None:
+        """Fail every request, now and from now on. It waits for the running step."""
+        self.manager.close()
+        self._wakeups.put(None)
+
+    def has_others(self, handle: Handle) -> bool:
+        """Whether any request but the handle's own is running or waiting."""
+        return bool(self.inbox) or any(r.handle is not handle for r in self.scheduler.requests())
+
     def is_own_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
     def retire_thread(self) -> None:
         """At exit: the interpreter would freeze the thread, perhaps inside llama.cpp."""
         self._is_retired = True
-        self._bell.put(None)
+        self._wakeups.put(None)
         with self._serving:
             pass
 
     def after_fork(self) -> None:
-        self._bell, self._serving, self._thread = queue.SimpleQueue(), threading.Lock(), None
+        self._wakeups, self._serving, self._thread = queue.SimpleQueue(), threading.Lock(), None
         _pause(requests := self._take_all())
         for request in requests:
             if request.thread != threading.get_ident():
@@ -152,7 +182,7 @@ class EngineLoop:
                 raise Cancelled
             request.handle.finished = False
             if not self._caller_may_step():
-                self._submit(request)
+                self.submit(request)
                 return True
             self.manager.call(partial(self._step_alone, request))
         return False
@@ -172,22 +202,12 @@ class EngineLoop:
             return True
         return self._is_retired or self.is_own_thread() or self.manager.lock.is_held_here()
 
-    def _submit(self, request: Request) -> None:
-        openmp.release_pool()
-        request.thread, request.submitted = threading.get_ident(), self._clock()
-        try:
-            self.inbox.append(request)
-        finally:  # even after Ctrl-C, or the inbox would keep the main thread from stepping
-            self._bell.put(None)
-            if not self._serving.locked():
-                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
-
     def _serve(self) -> None:
         """Of the threads that start at one moment, one serves and the others end."""
         while self.inbox and self._serving.acquire(blocking=False):
             try:
                 self._thread = threading.current_thread()
-                while (delay := self.step()) is not None:
+                while (delay := self.step(may_repeat=True)) is not None or self._may_stay():
                     if self.manager.lock.is_wanted():
                         time.sleep(_YIELD_SECONDS)
                     self._wait(delay)
@@ -195,14 +215,17 @@ class EngineLoop:
                 self._thread = None
                 self._serving.release()
 
-    def _wait(self, seconds: float) -> None:
-        if seconds:
-            with contextlib.suppress(queue.Empty):
-                self._bell.get(timeout=seconds)
-        while not self._bell.empty():
-            self._bell.get()
+    def _may_stay(self) -> bool:
+        return self.stays and not (self._is_retired or self.manager.is_closed)
 
-    def _step(self) -> float | None:
+    def _wait(self, seconds: float | None) -> None:
+        if seconds != 0:
+            with contextlib.suppress(queue.Empty):
+                self._wakeups.get(timeout=seconds)
+        while not self._wakeups.empty():
+            self._wakeups.get()
+
+    def _step(self, may_repeat: bool) -> float | None:
         if self._is_retired:
             _pause(self._take_all())
         now = self._clock()
@@ -216,16 +239,20 @@ class EngineLoop:
         if not (scheduled := self.scheduler.schedule(now)):
             self._runner.deliver()
             return _POLL_SECONDS if self.scheduler else None
-        self._runner.run(scheduled)
-        self.scheduler.step_seconds = self._clock() - now
+        may_repeat &= len(scheduled) == len(self.scheduler)
+        self._runner.run(scheduled, self._is_quiet if may_repeat else None)
+        self.scheduler.step_seconds = (self._clock() - now) / self._runner.steps
         if not scheduled[0].handle.is_lookahead:
             self._last_step = self._clock()
         if self.manager.lock.is_wanted():
             self._runner.deliver()
         return 0.0 if self.scheduler else None
 
+    def _is_quiet(self) -> bool:
+        return not (self.inbox or self._is_retired or self.manager.lock.is_wanted())
+
     def _has_work(self) -> bool:
-        is_away = (Status.PAUSED, Status.WAITING_FOR_DISK)
+        is_away = (Status.PAUSED, Status.PREFETCHING)
         return bool(self.inbox) or any(r.status not in is_away for r in self.scheduler.requests())
 
     def _idle_step(self) -> float | None:
@@ -275,21 +302,11 @@ class EngineLoop:
         self._runner.deliver()
         for request in requests:
             self.scheduler.remove(request)
-        with_callers = Status.PAUSED, Status.WAITING_FOR_DISK, Status.FINISHED
+        with_callers = Status.PAUSED, Status.PREFETCHING, Status.FINISHED
         return [request for request in requests if request.status not in with_callers]
-
-    def _prepare_retry(self, request: Request, error: StateError, failures: int) -> None:
-        """Saved state that can't be restored is a miss. After a few, nothing is reused."""
-        log.warning("%s; decoding it again", error)
-        if failures > _RESTORE_TRIES:
-            raise error
-        prefetch.discard_damaged(self.manager, request, error)
-        if failures == _RESTORE_TRIES:
-            request.limit = request.n_computed = 0
 
 
 def _pause(requests: list[Request]) -> None:
     """Return requests that have left the scheduler to their callers."""
     for request in requests:
-        request.status = Status.PAUSED
-        request.outputs.put(Output(request.status, request.n_computed, request.tokens))
+        request.hand_back(Status.PAUSED)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import time
 
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.stored import DamagedPiece
 from llamaprefix.errors import StateError
 from llamaprefix.scheduler.request import Request
+
+log = logging.getLogger("llamaprefix")
 
 
 def look_up(manager: KVCacheManager, request: Request) -> None:
@@ -41,11 +44,14 @@ def read(manager: KVCacheManager, request: Request) -> None:
 
 
 def discard_damaged(manager: KVCacheManager, request: Request, error: StateError) -> None:
-    """After a failed restore, take a piece that was to blame out of the store, and look again."""
-    request.wanted, request.blobs = (), {}
-    if manager.writer is not None and request.stored is not None:
-        if isinstance(error, DamagedPiece):
-            manager.writer.disk.discard(error.piece)
+    """After a failed restore, take a piece that was to blame out of the store, and look again.
+
+    A piece that was deleted or evicted between the lookup and the read is only a miss.
+    """
+    request.wanted, request.blobs, writer = (), {}, manager.writer
+    if not (writer and isinstance(error, DamagedPiece)) or writer.disk.discard(error.piece):
+        log.warning("%s; decoding it again", error)
+    if writer is not None and request.stored is not None:
         _ask_the_index(manager, request, after=0)
 
 

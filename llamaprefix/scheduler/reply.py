@@ -43,7 +43,9 @@ class Reply:
         self.n_tokens += 1
         is_last = self.n_tokens >= self.max_tokens
         if piece and not (self._held or is_last) and self._openers.isdisjoint(piece):
-            return self._as_text([piece])  # most tokens
+            chunks = [text] if (text := self._decode(piece)) else []  # most tokens
+            self._chunks += chunks
+            return chunks
         self._held.append(piece)
         count = len(self._held)
         if self._stops:

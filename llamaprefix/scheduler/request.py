@@ -10,12 +10,11 @@ from enum import Enum, auto
 
 import numpy as np
 
-from llamaprefix.cache.executor import Blobs
 from llamaprefix.cache.reporting import Findings, Prompt
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import Guess
-from llamaprefix.core.stored import Piece, Stored
+from llamaprefix.core.stored import Blobs, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Image, Images
@@ -31,7 +30,7 @@ class NotWorthIt(Exception):
 
 class Status(Enum):
     WAITING = auto()
-    WAITING_FOR_DISK = auto()  # its caller is reading its saved state, or encoding its images
+    PREFETCHING = auto()  # another thread is fetching what its plan needs: saved state, or images
     RUNNING = auto()
     PAUSED = auto()  # its caller has something to do first, and its place is kept for a moment
     PREEMPTED = auto()  # it gave up its place, and waits again
@@ -57,7 +56,7 @@ class Request:
     until the reply is finished. Without them it is one `eval`, and its caller gets `logits`.
 
     The caller makes it, and hands it to `EngineLoop.run`. From then on only the scheduler writes to
-    it, except while the last output said PAUSED or WAITING_FOR_DISK. `abort` is always allowed.
+    it, except while the last output said PAUSED or PREFETCHING. `abort` is always allowed.
     """
 
     handle: Handle
@@ -72,6 +71,7 @@ class Request:
     forced: Callable[[Tokens], list[int]] | None = None  # what a schema says must come next
     drafts_in_caller: bool = False  # it pauses after every step, for its caller to set `guess`
     streams: bool = False  # each chunk of the reply is sent as it comes
+    runs_ahead: bool = False  # of its reader, however slow that is
     reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
     streams_progress: bool = False  # it sends an output there, and goes on
     on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
@@ -104,14 +104,16 @@ class Request:
     submitted: float = 0.0  # when its caller last handed it over
     since: float = 0.0  # when it last began to wait, or was paused
     running_since: float = 0.0
-    is_punctual: bool = True  # its caller came straight back from the last pause
+    returns_at_once: bool = True  # its caller came straight back from the last pause
 
+    send: Callable[[Output], None] = field(init=False)  # to `outputs`, unless it has a ticket
     n_prompt: int = field(init=False)
     image_ranges: dict[int, int] = field(init=False)
     _buffer: Tokens = field(init=False)
 
     def __post_init__(self) -> None:
         """The tokens are copied: a caller that is interrupted may go on to change its own."""
+        self.send = self.outputs.put
         self.n_prompt = len(self.tokens)
         self.image_ranges = images.ranges(self.tokens)
         room = self.reply.max_tokens if self.reply else 0
@@ -145,6 +147,11 @@ class Request:
         length = len(self.tokens)
         self._buffer[length] = token
         self.tokens = self._buffer[: length + 1]
+
+    def hand_back(self, status: Status) -> None:
+        """Give it to its caller, who has something to do before it can go on."""
+        self.status = status
+        self.send(Output(status, self.n_computed, self.tokens))
 
     def abort(self) -> None:
         self.is_aborted = True

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from llamaprefix.cache.executor import Decoding
+from llamaprefix.cache.decoding import Decoding
 from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.context import NO_ROWS, TILE, Logits
 from llamaprefix.scheduler.batching import Batch, prefill_batches
 from llamaprefix.scheduler.drafts import Drafter
@@ -19,6 +20,8 @@ from llamaprefix.scheduler.scheduler import TOKENS_PER_SECOND, Scheduler
 CHUNK_SECONDS = 0.1  # how long a long prefill may keep the other requests waiting
 LOOKAHEAD_SECONDS = 0.03  # the same for a lookahead, and a request that arrives meanwhile
 _LEAST_SECONDS = 1e-6  # a coarse clock may not tick during a decode
+MOST_STEPS = 32  # in a row without the scheduler
+_MOST_SHARED_STEPS = 16  # after which their cells are defragmented
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
 
 
@@ -33,6 +36,7 @@ class Runner:
         self, manager: KVCacheManager, scheduler: Scheduler, clock: Callable[[], float]
     ) -> None:
         self.decoding: list[Request] = []  # an exception from `run` belongs to these
+        self.steps = 1  # that the last `run` took
         self.drafter = Drafter(manager)
         self._manager = manager
         self._scheduler = scheduler
@@ -41,14 +45,19 @@ class Runner:
         self._tiles = 1  # how many fit in a chunk's time
         self._lookahead_tokens = 2  # the same for a lookahead's chunk
 
-    def run(self, requests: list[Request]) -> None:
+    def run(self, requests: list[Request], is_quiet: Callable[[], bool] | None = None) -> None:
+        """With `is_quiet`, which says that nobody else wants a turn, it may take several steps."""
+        self.steps = 1
         for request in requests:
             if not request.remaining:  # a warm-up that was cached whole
                 self._advance(request, NO_ROWS)
         streams = [request for request in requests if request.remaining == 1]
         prefills = [request for request in requests if request.remaining > 1]
         self.decoding = streams
-        for batch in self.drafter.batches(streams, sum(each.remaining for each in prefills)):
+        batches = self.drafter.batches(streams, sum(each.remaining for each in prefills))
+        if is_quiet and batches == [Batch(requests, 1)] and self._can_multi_step(streams):
+            batches = self._multi_step(streams, is_quiet)
+        for batch in batches:
             self._decode(batch)
         for batch in self._prefill_batches(prefills) if prefills else ():
             self._decode(batch)
@@ -58,7 +67,7 @@ class Runner:
         """Empty the outbox. Call it before anything but a decode that may take time."""
         outbox, self._outbox = self._outbox, []
         for request, output in outbox:
-            request.outputs.put(output)
+            request.send(output)
 
     def fail(self, request: Request, error: BaseException) -> None:
         self._scheduler.remove(request)
@@ -72,6 +81,67 @@ class Runner:
             chunk = self._tiles * TILE
             prefills.sort(key=lambda each: each.arrival + each.remaining / TOKENS_PER_SECOND)
         return prefill_batches(prefills, n_batch, chunk)
+
+    def _can_multi_step(self, streams: list[Request]) -> bool:
+        return self._manager.guard is None and all(
+            request.room_to_draft
+            and not (request.on_rows or request.handle.checkpoints)
+            and self._manager.can_continue(
+                request.handle, request.n_computed, MOST_STEPS * len(streams)
+            )
+            for request in streams
+        )
+
+    def _multi_step(self, streams: list[Request], is_quiet: Callable[[], bool]) -> list[Batch]:
+        """Generate until anything changes, and only then enter the tokens in the cache's records.
+
+        A decode sweeps the CPU's caches, so scheduling and bookkeeping after each cost far more
+        than their code suggests. Returns the batches with drafts that are to come next, if any.
+        """
+        parts, plain = [_part(request, 1) for request in streams], Batch(streams, 1)
+        most = MOST_STEPS if len(streams) == 1 else _MOST_SHARED_STEPS
+        drafter, following = self.drafter, list[Batch]()
+        self.steps = 0
+        self.deliver()
+        started = time.perf_counter()
+
+        def sample(logits: list[Logits]) -> list[Tokens]:
+            nonlocal started
+            drafter.note_decode(
+                plain, len(streams), max(time.perf_counter() - started, _LEAST_SECONDS)
+            )
+            self.steps += 1
+            tokens, goes_on = [], self.steps < most
+            for request, rows in zip(streams, logits, strict=True):
+                request.n_computed += 1
+                try:
+                    request.append(request.sample(request.tokens, rows[0]))  # type: ignore[misc]
+                    if request.guess is not None:
+                        drafter.note_sampled(request, 1)
+                    self._extend_reply(request, rows[0])
+                except Exception as error:
+                    self.fail(request, error)
+                is_wanted = not (request.is_cancelled or request.handle.finished)
+                goes_on &= is_wanted and request.status is Status.RUNNING
+                tokens.append(request.tokens[-1:])
+            if not (goes_on and is_quiet()):
+                return []
+            if drafter.credit > 0:
+                chosen = drafter.batches(streams, reserved=self.steps * len(streams))
+                if chosen != [plain]:
+                    following.extend(chosen)
+                    return []
+            self.deliver()
+            started = time.perf_counter()
+            return tokens
+
+        for part in parts:
+            part.is_draft = True  # so that recovery trusts none of their cells
+        self._manager.generate(parts, sample)
+        for request, part in zip(streams, parts, strict=True):
+            part.tokens = request.tokens[part.start : part.start + self.steps]
+        self._manager.commit([self.steps] * len(streams))
+        return following
 
     def _decode(self, batch: Batch) -> None:
         self.decoding, length = batch
@@ -172,16 +242,19 @@ class Runner:
         elif request.drafts_in_caller or (is_first and request.reports_progress):
             self._send(request, Status.PAUSED, texts)
         elif request.streams and texts:
-            status = Status.RUNNING if self._may_run_ahead(request) else Status.PAUSED
+            status = (
+                Status.RUNNING
+                if request.runs_ahead or self._may_run_ahead(request)
+                else Status.PAUSED
+            )
             self._send(request, status, texts)
         elif is_first:
             self._send(request, Status.RUNNING)  # so that the caller gets its report now
 
     def _may_run_ahead(self, request: Request) -> bool:
         """A stream that is alone decodes only when it is read, as stock's does."""
-        is_read_at_once = request.cancel is not None  # by a worker of `AsyncLlama`
         is_shared = len(self._scheduler.running) > 1
-        return is_read_at_once or (is_shared and request.outputs.qsize() < RUN_AHEAD)
+        return is_shared and request.outputs.qsize() < RUN_AHEAD
 
     def _send(
         self,
@@ -208,4 +281,6 @@ def _part(request: Request, length: int) -> Decoding:
     is_last = request.remaining == length
     rows = length if request.on_rows else int(is_last and request.wants_logits)
     tokens, image = request.tokens[start : start + length], request.image_at(start)
-    return Decoding(branch, request.handle, start, tokens, 0 if image else rows, image=image)
+    part = Decoding(branch, request.handle, start, tokens, 0 if image else rows, image=image)
+    part.stays_in_pool = request.wants_logits and request.sample is None
+    return part

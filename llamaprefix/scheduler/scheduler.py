@@ -12,12 +12,12 @@ from llamaprefix.core.planner import LEAST_SHARED
 from llamaprefix.core.stored import NOTHING_STORED
 from llamaprefix.core.tokens import common_prefix
 from llamaprefix.scheduler.advice import Advice, Limit
-from llamaprefix.scheduler.request import NotWorthIt, Output, Request, Status
+from llamaprefix.scheduler.request import NotWorthIt, Request, Status
 
 TURN_SECONDS = 2.0  # how long a request runs before it is preempted for one that has waited as long
 TOKENS_PER_SECOND = 256  # each so many uncached tokens put a request a second back in the queue
 AWAY_SECONDS = 0.02  # a request that is paused for longer, and than a step, loses its place
-LATE_SECONDS = 0.002  # a step waits this long, and an eighth of a step, for a punctual caller
+LATE_SECONDS = 0.002  # a step waits this long, and an eighth of a step, for a paused caller
 _HEADROOM = 16  # cells that a newcomer leaves to each running request
 
 
@@ -49,7 +49,7 @@ class Scheduler:
         self.advice = Advice({})
         self._manager = manager
         self._limit: Limit | None = None  # that the queue is waiting for
-        self._last_return = 0.0  # when a punctual caller last came back
+        self._last_return = 0.0  # when a caller last came straight back
         # What was found about those who wait holds until `running` changes.
         self._uncached: dict[Request, int] = {}
         self._refused: Request | None = None
@@ -68,8 +68,8 @@ class Scheduler:
                 self.remove(other)
         if (previous := self.running.get(request.handle)) is not None:
             away = request.submitted - max(previous.since, self._last_return)
-            request.is_punctual = away <= self._lateness()
-            if request.is_punctual:
+            request.returns_at_once = away <= self._lateness()
+            if request.returns_at_once:
                 self._last_return = request.submitted
             request.status, request.running_since = Status.RUNNING, previous.running_since
             self.running[request.handle] = request
@@ -91,7 +91,7 @@ class Scheduler:
         paused = [
             request.since
             for request in self.running.values()
-            if request.status is Status.PAUSED and request.is_punctual
+            if request.status is Status.PAUSED and request.returns_at_once
             if not request.handle.finished
         ]
         return max(self._last_return, *paused) + self._lateness() - now if paused else 0.0
@@ -132,7 +132,7 @@ class Scheduler:
         if self._manager.state.pool.idle_cells_cost:
             present = [each for each in self.running.values() if each.status is Status.RUNNING]
             branches = [branch for each in present if (branch := each.handle.resident())]
-            if self._manager.state.is_overcrowded(branches) and self._fits_in_ram(present[-1]):
+            if self._manager.state.is_quicker_in_turn(branches) and self._fits_in_ram(present[-1]):
                 self._preempt(present[-1], now)
 
     def _continue_running(self, now: float) -> list[Request]:
@@ -157,7 +157,7 @@ class Scheduler:
         for request in sorted(self.waiting, key=self._place_in_queue):
             if self._manager.state.table.shift_pending:  # no state may be copied until a decode
                 break
-            if request.status is Status.WAITING_FOR_DISK or self._awaits_prefix(request):
+            if request.status is Status.PREFETCHING or self._awaits_prefix(request):
                 continue
             if is_blocked and request.handle.resident() is None:
                 continue
@@ -215,7 +215,7 @@ class Scheduler:
             self.waiting.remove(request)
             self.running[request.handle] = request
             request.status, request.running_since = Status.RUNNING, now
-            request.is_punctual = request.prompt is not None
+            request.returns_at_once = request.prompt is not None
             self._uncached = {}
         return placed
 
@@ -262,8 +262,8 @@ class Scheduler:
         unencoded = [image for image in missed if image and image.embedding is None]
         if plan.lacks_lookup or not unencoded:
             return True
-        request.unencoded, request.status = unencoded, Status.WAITING_FOR_DISK
-        request.outputs.put(Output(request.status, request.n_computed, request.tokens))
+        request.unencoded = unencoded
+        request.hand_back(Status.PREFETCHING)
         return False
 
     def _has_read(self, request: Request, plan: Plan) -> bool:
@@ -276,8 +276,7 @@ class Scheduler:
         others = (other for other in self.waiting if other is not request)
         if request.status is Status.RUNNING or not any(other.wanted for other in others):
             request.wanted = () if plan.lacks_lookup else plan.pieces
-            request.status = Status.WAITING_FOR_DISK
-            request.outputs.put(Output(request.status, request.n_computed, request.tokens))
+            request.hand_back(Status.PREFETCHING)
         return False
 
     def _acquire(self, request: Request, plan: Plan) -> None:
@@ -301,10 +300,10 @@ class Scheduler:
         return False
 
     def _fits_in_ram(self, request: Request) -> bool:
-        handle, executor = request.handle, self._manager.executor
+        handle = request.handle
         length = branch.length if (branch := handle.resident()) else 0
-        size = length * executor.state.token_bytes
-        return not handle.lost_work and 2 * size < executor.ram.budget
+        size = length * self._manager.state.token_bytes
+        return not handle.lost_work and 2 * size < self._manager.ram.budget
 
     def _preempt(self, request: Request, now: float) -> None:
         self.placing = request

@@ -8,10 +8,8 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
 from llamaprefix.cache.disk_writer import DiskWriter, exact_part
-from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.pins import PinnedPrefix
 from llamaprefix.cache.reporting import Findings, Prompt
@@ -29,7 +27,6 @@ from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.request import Request
 
 log = logging.getLogger("llamaprefix")
-T = TypeVar("T")
 
 
 def preview(
@@ -74,21 +71,21 @@ def warm(
         with loop.manager.lock.mutex:
             is_overtaken = loop.manager.deletions.overtook(handle)
             if pinned is not None and not is_overtaken:
-                with_branch(loop, warm_up(handle, request.tokens, request.images), pinned.keep)
+                branch = make_resident(loop, warm_up(handle, request.tokens, request.images))
+                loop.manager.change(partial(pinned.keep, branch=branch))
     finally:
         loop.release(handle)
     if is_overtaken and pinned is not None and pinned.count:  # the deletion was of something else
         warm(loop, warm_up(Handle(handle.namespace), request.tokens, request.images), pinned)
 
 
-def with_branch(loop: EngineLoop, request: Request, work: Callable[[Executor, Branch], T]) -> T:
-    """Do `work` on a branch that holds exactly the tokens of a `warm_up`."""
-    with loop.manager.lock.mutex:
-        loop.manager.change(lambda _: None)  # so that the second entry finds no tampering
-        loop.evaluate(request)
-        branch = request.handle.resident()
-        assert branch is not None
-        return loop.manager.change(lambda executor: work(executor, branch))
+def make_resident(loop: EngineLoop, request: Request) -> Branch:
+    """A branch with exactly the tokens of a `warm_up`. The caller must hold `lock.mutex`."""
+    loop.manager.change(lambda _: None)  # so that the caller's own change finds no tampering
+    loop.evaluate(request)
+    branch = request.handle.resident()
+    assert branch is not None
+    return branch
 
 
 def prepare(loop: EngineLoop) -> None:
@@ -100,7 +97,7 @@ def prepare(loop: EngineLoop) -> None:
 def _mend_pins(loop: EngineLoop) -> None:
     """Decode again the pinned prefixes that a fault, or external state, has pushed out."""
     manager = loop.manager
-    if not manager.pins.lost(manager.executor):  # without the lock, which is enough to say no
+    if not manager.has_lost_pins():
         return
     for pinned in sorted(manager.change(manager.pins.lost), key=lambda p: p.namespace != SHARED):
         try:
@@ -122,25 +119,13 @@ def flush(loop: EngineLoop) -> bool:
         if writer.is_locked_out or not (writer.is_usable and writer.disk.notice_loss()):
             return False
         generation, is_whole = writer.disk.generation, True
-        for tip in manager.change(lambda executor: _unwritten(executor, writer)):
+        for tip in manager.change(writer.unwritten):
             is_whole &= _write(loop, writer, tip)
             if writer.is_locked_out:
                 return False
         if is_whole and writer.is_usable and generation == writer.disk.generation:
             return True
     return False
-
-
-def _unwritten(executor: Executor, writer: DiskWriter) -> list[Span]:
-    """Those in the engine come first, since bringing the others in may push them out."""
-    writer.waiting.clear()
-    tips = {
-        exact_part(span)
-        for span in executor.tree.spans()
-        if not any(child.namespace == span.namespace for child in span.children.values())
-    }
-    unwritten = (tip for tip in tips if tip and tip.written != writer.disk.generation)
-    return sorted(unwritten, key=lambda tip: (not tip.seqs, tip.used))
 
 
 def _write(loop: EngineLoop, writer: DiskWriter, tip: Span) -> bool:
@@ -170,8 +155,8 @@ def _copy(loop: EngineLoop, writer: DiskWriter, tip: Span, stored: Stored) -> bo
         tokens = held.path_tokens()
         if not (length := whole(tokens, len(tokens))):  # eviction may have left half an image
             return True
-        request = warm_up(handle, tokens[:length])
-        return with_branch(loop, request, lambda ex, branch: writer.copy(ex, branch.tip, stored))
+        branch = make_resident(loop, warm_up(handle, tokens[:length]))
+        return manager.change(partial(writer.copy, tip=branch.tip, stored=stored))
 
 
 def _tokens_to(tip: Span) -> Tokens | None:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from llamaprefix.chat.events import Json
-from llamaprefix.serve.request import Accepted, Update
+from llamaprefix.serve.query import Accepted, Update
 
 _AT_ONCE = 16
 
@@ -53,7 +53,6 @@ def total_usage(usages: list[Json], per_prompt: int) -> Json:
         for start in range(0, len(usages), per_prompt)
     ]
     total: Json = _sum(usages)
-    total.pop("completion_tokens_details", None)  # drafts vary between two equal requests
     total |= {name: _sum(prompts)[name] for name in ("prompt_tokens", "prompt_tokens_details")}
     return total | {"total_tokens": total["prompt_tokens"] + total["completion_tokens"]}
 

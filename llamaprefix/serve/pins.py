@@ -8,9 +8,9 @@ import threading
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
-from llamaprefix.dropin.prefix_cache import Pin
+from llamaprefix.model.prefix_cache import Pin
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request
 
 MOST_PINS = 32  # for each API key
 T = TypeVar("T", bound=Hashable)
@@ -21,20 +21,20 @@ class PinBoard(Generic[T]):
 
     def __init__(self, ram_bytes: int, tenants: int) -> None:
         self._share = ram_bytes // 2 // max(1, tenants)
-        self._pins: dict[tuple[T, str], tuple[Pin, Request]] = {}
+        self._pins: dict[tuple[T, str], tuple[Pin, Query]] = {}
         self._lock = threading.RLock()
 
-    def held(self) -> dict[tuple[T, str], Request]:
+    def held(self) -> dict[tuple[T, str], Query]:
         """Forgetting a prefix ends its pin."""
         with self._lock:
-            self._pins = {key: each for key, each in self._pins.items() if each[0]._saved_bytes()}
+            self._pins = {key: each for key, each in self._pins.items() if each[0].saved_bytes()}
             return {key: request for key, (_, request) in self._pins.items()}
 
-    def keep(self, tenant: T, request: Request, pin: Pin) -> None:
+    def keep(self, tenant: T, request: Query, pin: Pin) -> None:
         with self._lock:
             key = tenant, name_of(request)
             pins = [pin, *(self._pins[k][0] for k in self.held() if k[0] == tenant and k != key)]
-            if len(pins) > MOST_PINS or sum(each._saved_bytes() for each in pins) > self._share:
+            if len(pins) > MOST_PINS or sum(each.saved_bytes() for each in pins) > self._share:
                 pin.release()
                 limit = f"a client may pin {MOST_PINS} prefixes and {self._share:,} bytes"
                 raise Refusal(409, f"{limit}; unpin one, or raise --ram", request.prompt_field)
@@ -42,14 +42,14 @@ class PinBoard(Generic[T]):
                 self._pins[key][0].release()
             self._pins[key] = pin, request
 
-    def release(self, tenant: T, request: Request) -> bool:
+    def release(self, tenant: T, request: Query) -> bool:
         with self._lock:
             if is_held := (key := (tenant, name_of(request))) in self.held():
                 self._pins.pop(key)[0].release()
             return is_held
 
 
-def name_of(request: Request) -> str:
+def name_of(request: Query) -> str:
     kwargs = dict(request.options.template_kwargs)
     facts = [request.salt or "", request.prompt_of(0), request.tools, kwargs]
     return hashlib.sha256(json.dumps(facts).encode()).hexdigest()

@@ -1,127 +1,171 @@
-"""One choice of a request, as blocking calls on the model. It runs in one worker thread."""
+"""One choice of a request: prepared on a worker, decoded by the model, and parsed on asyncio."""
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Iterator
-from threading import Lock
-from typing import Any
+import asyncio
+import threading
+from collections.abc import AsyncGenerator
+from dataclasses import replace
+from functools import partial
 
-from llamaprefix.chat.events import Event, Finish, Json, Logprobs, Text
-from llamaprefix.chat.syntax import Start
-from llamaprefix.dropin.chat_handler import EventHandler
-from llamaprefix.dropin.completion import usage_of
-from llamaprefix.dropin.generation import Generation, tokenizer_of
-from llamaprefix.dropin.llama import Llama
-from llamaprefix.dropin.logprobs import LogprobWriter
-from llamaprefix.errors import ArgumentError, EmptyPromptError
+from llamaprefix.chat.events import Event, Finish, Json, Logprobs, Prefilled, Text, as_message
+from llamaprefix.chat.prompter import Prompter
+from llamaprefix.core.images import n_cells
+from llamaprefix.errors import ArgumentError
+from llamaprefix.model.model import Model
+from llamaprefix.model.options import Options
+from llamaprefix.model.prefix_cache import PrefixCache
+from llamaprefix.model.replies import usage_of
+from llamaprefix.model.ticket import Ticket
 from llamaprefix.report import Report
+from llamaprefix.scheduler.request import Output, Status
+from llamaprefix.serve.preparing import Prepared, Preparer
+from llamaprefix.serve.query import Accepted, Progress, Query, Said, Update
 from llamaprefix.serve.refusal import refusing
-from llamaprefix.serve.request import Accepted, Request, Said, Update
-
-Batches = Iterator[list[Event]]
+from llamaprefix.serve.workers import Workers
 
 
 class Choice:
-    """One reply to one prompt. `llm` is a view of the model that nobody else has.
+    """One reply to one prompt. Read `updates` once; leaving it early ends the request."""
 
-    `scoring` is a lock that the choices of a prompt share, so that only one scores it.
-    """
+    _prepared: Prepared
 
     def __init__(
-        self, llm: Llama, handler: EventHandler, request: Request, index: int, scoring: Lock
+        self,
+        model: Model,
+        workers: Workers,
+        prompter: Prompter,
+        options: Options,
+        request: Query,
+        index: int,
     ) -> None:
-        self._llm = llm
-        self._handler = handler
+        self._model = model
+        self._workers = workers
+        self._prompter = prompter
+        self._options = options
         self._request = request
         self._index = index
-        self._scoring = scoring
-        seed = request.seed
-        seed = secrets.randbits(31) if seed is None else (seed + index % request.n) % (2**32 - 1)
-        self._arguments: Json = request.sampling | {"seed": seed}
+        self._handle = options.handle()
+        self._outputs: asyncio.Queue[Output] = asyncio.Queue()
+        self._sink = workers.sink(self._outputs)
+        self._only_reads = not request.messages and request.sampling.get("max_tokens") == 0
+        self._reads_first = self._only_reads or (request.echo and request.n_top is not None)
+        self._report: Report | None = None
+        self._ticket: Ticket | None = None
+        self._is_over = False
 
-    def updates(self) -> Iterator[Update]:
-        request = self._request
-        with refusing(request.prompt_field):
-            if self._llm.prefix_cache is None:  # stock would reuse another client's prompt
-                self._llm.reset()  # type: ignore[no-untyped-call]
-            batches = self._chat() if request.messages else self._completion()
-            yield Accepted()
-            if not request.streams and self._llm.prefix_cache is not None:
-                batches = iter([[event for batch in batches for event in batch]])
-            for batch in batches:  # stock's code can be stopped only between two of these
-                yield Said(self._index, batch)
+    async def updates(self, scoring: asyncio.Lock) -> AsyncGenerator[Update, None]:
+        """The choices of a prompt share `scoring`, so that only one of them scores it."""
+        request, index, outputs = self._request, self._index, self._outputs
+        try:
+            with refusing(request.prompt_field):
+                await self._workers.render(self._prepare, is_heavy=request.is_heavy)
+                yield Accepted()
+                if request.echo or self._only_reads:
+                    async with scoring:
+                        echo = await self._workers.wait_for(self._read_prompt)
+                    yield Said(index, echo)
+                    if self._only_reads:
+                        return
 
-    def _chat(self) -> Batches:
-        request, llm = self._request, self._llm
-        llm.chat_handler = self._handler
-        given: Json = {"messages": request.messages, "tools": request.tools}
-        given |= {"logprobs": request.n_top is not None, "top_logprobs": request.n_top}
-        batches: Any = llm.create_chat_completion(**given, **self._arguments)
-        return batches  # type: ignore[no-any-return]
+                parser, n_prompt = self._prepared.events, len(self._prepared.tokens)
+                said: list[Event] = []
+                announcing, is_running = None, True
+                while is_running and not parser.has_ended:
+                    output = await outputs.get()
+                    texts = [*output.texts]
+                    while not outputs.empty():  # this task has fallen behind the loop
+                        output = outputs.get_nowait()
+                        texts += output.texts
+                    if output.error is not None:
+                        raise output.error
+                    if output.n_computed < n_prompt:
+                        yield Progress(output.n_computed, n_prompt)
+                        continue
+                    events = parser.feed(texts)
+                    if announcing is None:
+                        announcing = self._announce()
+                        events[:0] = [Prefilled(self._usage())] if request.messages else []
+                    is_running = output.status is not Status.FINISHED
+                    said += events
+                    if events and request.streams:
+                        yield Said(index, events)
 
-    def _completion(self) -> Batches:
-        request, llm = self._request, self._llm
-        prompt = request.prompt_of(self._index)
-        tokens, _ = llm._renderer().request(prompt, None)
-        if not len(tokens):
-            raise EmptyPromptError("the prompt is empty")
-        only_reads = request.sampling.get("max_tokens") == 0
-        if llm.prefix_cache is None and (
-            only_reads or (request.echo and request.n_top is not None)
-        ):
+                self._close()
+                last = parser.finish(self._prepared.sampling.reply, self._usage())
+                self._look_ahead(said + last)
+                await asyncio.gather(*filter(None, [announcing]))
+                yield Said(index, last if request.streams else said + last)
+        finally:
+            self._close()
+
+    def _prepare(self) -> None:
+        if self._reads_first and not self._model.is_cached:
             raise ArgumentError("echo", "this model runs uncached, and can't score a prompt")
-        writer = None
-        if request.n_top is not None:
-            writer = LogprobWriter(tokenizer_of(llm), request.n_top, markers=None)
-        arguments = {"max_tokens": 16} | self._arguments  # as at OpenAI, and in stock
-        if request.options.schema is not None:
-            dialect = self._handler.dialect(llm, with_tools=False)
-            mask = dialect.mask(Start(), [], request.options, is_chat=False)
-            arguments["logits_processor"] = [mask]
-        note = writer.note if writer else None
-        generation = Generation(llm, tokens.tolist(), arguments, on_sample=note)
+        self._prepared = Preparer(
+            self._model, self._prompter, self._request, self._index, reuse=self._options.reuse
+        ).prepare()
+        if not self._reads_first:
+            self._submit()
 
-        def batches() -> Batches:
-            text = prompt if isinstance(prompt, str) else ""
-            if request.echo or writer:
-                text = text or tokenizer_of(llm).text(tokens)
-            echo, report = self._echo(text, tokens, writer)
-            if arguments["max_tokens"] == 0:
-                report = report or llm.prefix_cache.warm(tokens)
-                yield [*echo, Finish("length", usage_of(len(tokens), 0) | _cached(report))]
-                return
-            yield from filter(None, [echo])
-            for piece in filter(None, generation.texts(streams=request.streams)):
-                yield [*_logprobs(writer, piece), Text(piece)]
-            reply, usage = generation.reply, generation.usage | _cached(report)
-            rest = _logprobs(writer, "", and_the_rest=reply.stop is None)
-            yield [*rest, Finish(reply.finish_reason or "stop", usage)]
+    def _submit(self) -> None:
+        it = self._prepared
+        request = self._model.request(
+            self._handle, it.tokens, it.images, it.prompt, it.sampling, it.chat
+        )
+        request.streams = request.streams_progress = True
+        self._ticket = self._model.submit(request, self._sink)
+        if self._is_over:  # its task was cancelled while this thread was at work
+            self._ticket.close()
 
-        return batches()
+    def _close(self) -> None:
+        self._is_over = True
+        if self._ticket is not None:
+            self._ticket.close()
 
-    def _echo(
-        self, text: str, tokens: Any, writer: LogprobWriter | None
-    ) -> tuple[list[Event], Report | None]:
-        """What is echoed of the prompt, and the report if that took a decode."""
-        if not self._request.echo:
-            if writer is not None:
-                writer.skip(text)
-            return [], None
-        if writer is None:
-            return [Text(text)], None
-        frames = self._llm._prefix_frames
-        with self._scoring:
-            n_top = self._request.n_top or 0
-            found, report = frames.backend.scorer.whole(frames.latest.options, tokens, n_top)
-        return [Logprobs(writer.of_prompt(tokens.item(0), found)), Text(text)], report
+    def _read_prompt(self, cancel: threading.Event) -> list[Event]:
+        """On a worker. Score or warm the prompt if that is asked for, and return its echo."""
+        it, request, model = self._prepared, self._request, self._model
+        options = replace(self._options, cancel=cancel)
+        echo: list[Event] = [Text(it.text)] if request.echo else []
+        if request.echo and it.logprobs is not None:
+            found, self._report = model.scorer.whole(options, it.tokens, request.n_top or 0)
+            echo.insert(0, Logprobs(it.logprobs.of_prompt(it.tokens.item(0), found)))
+        if self._only_reads:
+            cache = PrefixCache(model, options, lambda: model.renderer(self._prompter))
+            self._report = self._report or cache.warm(it.tokens)
+            return [*echo, Finish("length", self._usage())]
+        if self._reads_first:
+            self._submit()
+        return echo
 
+    def _announce(self) -> asyncio.Future[None]:
+        """Those who are told of the report may diagnose it, which is too slow for this thread."""
+        assert self._ticket is not None
+        report = self._ticket.request.report(self._prepared.chat)
+        self._report = self._report or report
 
-def _logprobs(
-    writer: LogprobWriter | None, text: str, *, and_the_rest: bool = False
-) -> list[Event]:
-    return [Logprobs(writer.of_text(text, and_the_rest=and_the_rest))] if writer else []
+        def announce() -> None:
+            self._model.announce(report)
+            if self._options.on_report is not None:
+                self._options.on_report(report)
 
+        return asyncio.ensure_future(self._workers.render(announce))
 
-def _cached(report: Report | None) -> Json:
-    return {"prompt_tokens_details": {"cached_tokens": report.cached_tokens}} if report else {}
+    def _usage(self) -> Json:
+        n_prompt = n_cells(self._prepared.tokens)
+        cached = min(self._report.cached_tokens, n_prompt) if self._report else 0
+        usage = usage_of(n_prompt, self._prepared.sampling.reply.n_tokens)
+        return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+    def _look_ahead(self, events: list[Event]) -> None:
+        request, model = self._request, self._model
+        if model.lookahead and request.messages and not request.options.continues:
+            prompter = replace(self._prompter, tokenize=model.vocabulary.tokenize)
+            turns = partial(
+                model.renderer(prompter).next_turns,
+                [*request.messages, as_message(events)],
+                {"tools": request.tools},
+                request.sampling.get("max_tokens"),
+            )
+            model.lookahead.offer(self._handle, self._options, turns)

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import logging
+import ctypes
+import platform
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from llamaprefix.chat import media
-from llamaprefix.chat.formats import JinjaFormat
 from llamaprefix.chat.options import ChatOptions, check_template_kwargs, with_thinking
-from llamaprefix.chat.renderer import require_plain_format
-from llamaprefix.config import as_config
-from llamaprefix.dropin.chat_handler import EventHandler
-from llamaprefix.dropin.llama import Llama
-from llamaprefix.engine.identity import USUAL
-from llamaprefix.serve.request import Request
-from llamaprefix.serve.tuning import TunedLlama, default_arguments, limit_malloc_arenas
-
-log = logging.getLogger("llamaprefix.misses")
+from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.render import media
+from llamaprefix.chat.render.formats import JinjaFormat, require_plain_format
+from llamaprefix.config import CacheConfig, as_config
+from llamaprefix.engine.projector import Projector
+from llamaprefix.engine.vocabulary import Tokenize, Vocabulary
+from llamaprefix.model.loading import load
+from llamaprefix.model.model import Model
+from llamaprefix.serve.query import Query
 
 N_CTX, MAX_QUEUE = 8192, 128
 _LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
+_M_ARENA_MAX = -8  # of glibc's malloc.h
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,21 +30,30 @@ class Defaults:
 
     alias: str | None = None  # the model's name
     chat_template: str | None = None
+    chat_format: str | None = None
     mmproj: str | None = None  # the projector's file
     template_kwargs: dict[str, Any] = field(default_factory=dict)
     sampling: dict[str, Any] = field(default_factory=dict)
-    shared: tuple[Request, ...] = ()  # the prefixes to pin for every tenant
+    shared: tuple[Query, ...] = ()  # the prefixes to pin for every tenant
 
     def __post_init__(self) -> None:
         check_template_kwargs(self.template_kwargs)
+        require_plain_format(self.chat_format)
         if self.chat_template is not None:
             JinjaFormat(self.chat_template, "", "")
 
-    def handler(self, options: ChatOptions | None = None) -> EventHandler:
+    def prompter(
+        self,
+        vocabulary: Vocabulary,
+        tokenize: Tokenize,
+        options: ChatOptions | None = None,
+        projector: Projector | None = None,
+    ) -> Prompter:
         options = options or ChatOptions()
         kwargs = with_thinking(self.template_kwargs) | with_thinking(options.template_kwargs)
-        return EventHandler(
-            replace(options, template_kwargs=kwargs), self.chat_template, self.mmproj
+        options = replace(options, template_kwargs=kwargs)
+        return Prompter(
+            vocabulary, tokenize, options, self.chat_template, self.chat_format, projector
         )
 
 
@@ -56,9 +66,12 @@ class Settings:
     neighbours: int = 1  # replicas that share the host's cores
     defaults: Defaults = field(default_factory=Defaults)
 
+    @property
+    def name(self) -> str:
+        return self.defaults.alias or Path(self.model).stem
+
     def __post_init__(self) -> None:
         as_config(self.cache)
-        require_plain_format(self.llama.get("chat_format"))
 
     @property
     def n_ctx(self) -> int:
@@ -69,23 +82,21 @@ class Settings:
         images = media.MOST_BYTES if self.defaults.mmproj else 0
         return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx) + images
 
-    def load(self) -> Llama:
+    def load(self) -> Model:
         limit_malloc_arenas()
-        given = {name: value for name, value in self.llama.items() if value is not None}
-        is_exact = bool(self.cache.get("deterministic"))
-        chosen = default_arguments(given, neighbours=self.neighbours, is_exact=is_exact)
-        arguments = chosen | {"n_ctx": N_CTX} | given
-        cache = {"draft": True, "lookahead": True} | self.cache
-        llm = TunedLlama(self.model, prefix_cache=cache, **arguments)
-        if "flash_attn" in given or not _is_stored_without_flash(llm):
-            return llm
-        llm.close()
-        log.warning("so flash attention is off; --flash-attn would leave that state unused")
-        return TunedLlama(self.model, prefix_cache=cache, **arguments | {"flash_attn": False})
+        arguments = {"n_ctx": N_CTX, "verbose": False} | self.llama
+        fields: dict[str, Any] = {"tune": True} | self.cache
+        config = CacheConfig(**fields)
+        return load(
+            self.model, config, arguments, neighbours=self.neighbours, mmproj=self.defaults.mmproj
+        )
 
 
-def _is_stored_without_flash(llm: Llama) -> bool:
-    """As `warm` and the library store it by default."""
-    backend = llm._prefix_loaded.backend
-    writer = backend.manager.writer if backend and not backend.config.deterministic else None
-    return writer is not None and {"flash_attn_type": 0} in writer.disk.other_settings(USUAL)
+def limit_malloc_arenas() -> None:
+    """Let the process's threads reuse each other's freed memory. Call it before they start.
+
+    glibc gives threads up to eight arenas for each core, and each keeps the most that it ever
+    held. A server would grow as its requests' largest buffers land in one after another.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 2)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from cachetools import LRUCache
 
 from llamaprefix.report import Report
-from llamaprefix.serve.request import Request
+from llamaprefix.serve.query import Query
 
 log = logging.getLogger("llamaprefix.settings")
 
@@ -53,7 +53,7 @@ class SharingAdvice:
         self._has_spoken = False
         self._lock = threading.Lock()
 
-    def note(self, namespace: str, request: Request, report: Report) -> None:
+    def note(self, namespace: str, request: Query, report: Report) -> None:
         is_cold = request.reuse and report.decoded_tokens >= _LEAST_OPENING
         if self._has_spoken or not (is_cold and request.messages):
             return

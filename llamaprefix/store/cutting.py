@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from llamaprefix.core.targets import Overlap, Target
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.layout import first_cells
+from llamaprefix.engine.saved import first_cells
 from llamaprefix.errors import StateError, StoreError
 from llamaprefix.store.addresses import page_start, tokens_of
 from llamaprefix.store.directory import Directory

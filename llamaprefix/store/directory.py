@@ -104,15 +104,15 @@ class Directory:
 
     def delete(self, index: Index, rows: Iterable[Row]) -> list[Row]:
         """Delete the rows and all that continues them, deepest first. Returns what went."""
-        doomed = {row.id: row for row in rows}
-        stack = list(doomed)
+        leaving = {row.id: row for row in rows}
+        stack = list(leaving)
         while stack:
             children = [
-                row for row in index.rows("parent = ?", stack.pop()) if row.id not in doomed
+                row for row in index.rows("parent = ?", stack.pop()) if row.id not in leaving
             ]
-            doomed |= {row.id: row for row in children}
+            leaving |= {row.id: row for row in children}
             stack += (row.id for row in children)
-        gone = sorted(doomed.values(), key=lambda row: -row.start)
+        gone = sorted(leaving.values(), key=lambda row: -row.start)
         for row in gone:  # files first, since on a full disk SQLite's journal needs their room
             self.files.delete(row.address)
         for row in gone:

@@ -17,23 +17,24 @@ from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.stored import NOTHING_STORED, DamagedPiece, Piece, Stored
 from llamaprefix.core.targets import Target
 from llamaprefix.core.tokens import NO_TOKENS, Tokens
+from llamaprefix.engine.saved import for_kernel
 from llamaprefix.errors import StateError, StoreError
 from llamaprefix.store import cutting, deletion
 from llamaprefix.store.addresses import Pages, name_of, scope_of, tokens_after
 from llamaprefix.store.directory import WRITE_SECONDS, Directory, StoreBusy
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
-from llamaprefix.store.models import Facts, Model
+from llamaprefix.store.models import Facts, ModelKey
 
 log = logging.getLogger("llamaprefix")
 
 _INDEX_GROWTH = 8 * 4096  # one more row can split a page of the table and of each index
-_TIDY_EVERY = 256  # parcels; eviction leaves the notes of scopes that have no objects
+_TIDY_EVERY = 256  # writes; eviction leaves the notes of scopes that have no objects
 _PATIENCE = 3  # seconds that saving waits for another process's lock
 
 
 @dataclass(eq=False)
-class Parcel:
+class PendingWrite:
     """State of `tokens` on its way to disk, by (start, end), in order of start."""
 
     namespace: str
@@ -50,12 +51,17 @@ class Parcel:
 
 
 class DiskTier:
-    """Finds, reads and writes one model's state. Any thread may call it, but never in a step."""
+    """Finds, reads and writes one model's state. Any thread may call it, but never in a step.
 
-    def __init__(self, directory: Directory, model: Model, budget: int) -> None:
+    Each attention kernel has a key of its own, and stores values in its own order. A prompt is read
+    from, and continued under, the key that has more of it, and its state is converted on the way.
+    """
+
+    def __init__(self, directory: Directory, model: ModelKey, budget: int) -> None:
         self.directory = directory
         self.model = model
         self.budget = budget
+        self._keys = [model, *filter(None, [model.with_other_kernel()])]
         self._writes = itertools.count(1)
 
     @property
@@ -65,9 +71,10 @@ class DiskTier:
 
     def find(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
         """What is stored of `tokens`. A store that can't be read holds nothing."""
-        pages, scope = self._pages(namespace, tokens, graft), (namespace, graft)
+        scope = namespace, graft
         try:
             with self.directory.reading() as index:
+                key, pages = self._longest(index, namespace, tokens, graft)
                 chain = index.chain(pages, after - graft)
                 checkpoints = index.checkpoints(pages, chain)
         except StoreError as error:
@@ -77,49 +84,66 @@ class DiskTier:
             return Stored(after=after, scope=scope)
         prefix = tokens[: graft + chain.length].copy()
         beyond = tokens_after(chain.length, chain.blocks[-1].path)
-        pieces = _pieces(chain.blocks, graft), _pieces(checkpoints, graft)
-        return Stored(prefix, *pieces, beyond, after, scope)
+        blocks, points = (
+            _pieces(rows, graft, key is not self.model) for rows in (chain.blocks, checkpoints)
+        )
+        return Stored(prefix, blocks, points, beyond, after, scope)
 
     def read(self, piece: Piece) -> Blob:
         try:
-            return self.directory.files.read(piece.address)
+            blob = self.directory.files.read(piece.address)
         except StoreError as error:  # as for want of a permission; the file may be sound
             raise StateError(str(error)) from error
         except StateError as error:
             raise DamagedPiece(str(error), piece) from error
+        return (
+            for_kernel(blob, is_transposed=self.model.is_transposed)
+            if piece.is_of_other_kernel
+            else blob
+        )
 
-    def discard(self, piece: Piece) -> None:
-        """Take a damaged piece out of the store, with all that continues it."""
-        self.directory.generation += 1
+    def discard(self, piece: Piece) -> bool:
+        """Take a damaged piece out, with all that continues it. False if it was deleted already."""
         with contextlib.suppress(StoreError), self.directory.writing(patience=0.1) as index:
-            rows = index.rows("id = ?", piece.id)
-            self.directory.delete(index, (row for row in rows if row.address == piece.address))
+            rows = [row for row in index.rows("id = ?", piece.id) if row.address == piece.address]
+            if not self.directory.delete(index, rows):
+                return False
+        self.directory.generation += 1
+        return True
 
-    def write(self, parcel: Parcel) -> bool:
+    def write(self, pending: PendingWrite) -> bool:
         """Returns False if the budget, or another process, left no place for all of it."""
-        graft, namespace = parcel.graft, parcel.namespace
-        pages = self._pages(namespace, parcel.tokens, graft)
+        graft, namespace = pending.graft, pending.namespace
         with self.directory.writing(_PATIENCE) as index:
+            key, pages = self._longest(index, namespace, pending.tokens, graft)
             if next(self._writes) % _TIDY_EVERY == 0:
                 index.drop_unused_notes()
             index.redate(now := time.time_ns())
             now += bool(index.scalar("SELECT 1 FROM objects WHERE used = ?", now))  # a coarse clock
-            _touch(index, pages, parcel.after - graft, now)
+            _touch(index, pages, pending.after - graft, now)
             if graft:
-                _touch(index, self._pages(SHARED, parcel.tokens[:graft], 0), graft, now)
-        for (first, stop), blob in parcel.blobs.items():
+                _touch(
+                    index, self._longest(index, SHARED, pending.tokens[:graft], 0)[1], graft, now
+                )
+        for (first, stop), own in pending.blobs.items():
+            try:
+                blob = (
+                    own if key is self.model else for_kernel(own, is_transposed=key.is_transposed)
+                )
+            except StateError as error:
+                raise StoreError(str(error)) from error
             start, end, nbytes = first - graft, stop - graft, HEADER_BYTES + blob.nbytes
             row = Row(0, 0, pages.page(end), pages.path(end), start, end, 0, nbytes, now)
             with self.directory.writing(_PATIENCE) as index:
-                self.model.register(index)
+                key.register(index)
                 names = name_of(namespace), name_of(deletion.owner_of(namespace))
                 index.note("scopes", pages.scope, *names, graft)
-                if not self._add(index, pages, row, blob):
+                if not self._add(index, key, pages, row, blob):
                     return False
         with self.directory.writing(_PATIENCE) as index:
             chain = index.chain(pages, after=len(pages.tokens))
             is_whole = chain.length == len(pages.tokens)
-            if is_whole and parcel.tip is not None and parcel.tip.warmed:
+            if is_whole and pending.tip is not None and pending.tip.warmed:
                 mark = "UPDATE objects SET warmed = max(warmed, ?) WHERE id = ?"
                 index.db.execute(mark, (chain.length, chain.blocks[-1].id))
         return is_whole
@@ -141,14 +165,15 @@ class DiskTier:
     def other_settings(self, usual: Mapping[str, Sequence[Any]]) -> list[Facts | None]:
         """How each other key of this model differs, if the store has those but not this one."""
         with contextlib.suppress(StoreError), self.directory.reading() as index:
-            if self.model.key not in (kin := self.model.kin(index)):
-                return [self.model.differences(index, key, usual) for key in sorted(kin)]
+            related = self.model.related(index)
+            if related.isdisjoint([each.key for each in self._keys]):
+                return [self.model.differences(index, key, usual) for key in sorted(related)]
         return []
 
     def clear(self) -> None:
         """Delete every namespace of this model, under whatever settings it was stored."""
         with self.directory.writing() as index:
-            for key in self.model.kin(index):
+            for key in self.model.related(index):
                 self.directory.delete(index, index.rows("model = ?", key))
         self.directory.scrub()
 
@@ -168,16 +193,16 @@ class DiskTier:
         ours: cutting.Cuts = {}
         others: cutting.Cuts = {}
         with self.directory.writing() as index:
-            kin = self.model.kin(index)
+            related, own = self.model.related(index), [each.key for each in self._keys]
             for scope, graft in deletion.scopes_of(index, namespace).items():
                 key = index.scalar("SELECT model FROM objects WHERE scope = ?", scope)
-                pins = _shared_starts(index, key, graft, shared_pins) if key in kin else []
+                pins = _shared_starts(index, related, graft, shared_pins) if key in related else []
                 pin = next((p for p in pins if scope_of(key, namespace, p) == scope), None)
                 if pin is None:
                     deletion.delete_scopes(self.directory, index, [scope])
                 else:
                     cuts = _cuts_below(pin, cutting.ScopeTree(index, scope), target, held)
-                    (ours if key == self.model.key else others).update(cuts)
+                    (ours if key in own else others).update(cuts)
             removed = cutting.delete_whole(self.directory, index, ours)
             cutting.delete_whole(self.directory, index, others)
         removed += cutting.shorten_the_rest(self.directory, ours, WRITE_SECONDS)
@@ -185,7 +210,7 @@ class DiskTier:
         self.directory.scrub()
         return removed
 
-    def _add(self, index: Index, pages: Pages, row: Row, blob: Blob) -> bool:
+    def _add(self, index: Index, key: ModelKey, pages: Pages, row: Row, blob: Blob) -> bool:
         """Another process may have stored it, or evicted what it continues, since it was copied."""
         parent = None
         if row.start:
@@ -208,11 +233,19 @@ class DiskTier:
         if parent is not None and not index.rows("id = ?", parent.id):
             return False
         row = replace(row, parent=parent.id if parent else 0)
-        self.directory.add(index, row, blob, self.model.key, pages.scope)
+        self.directory.add(index, row, blob, key.key, pages.scope)
         return True
 
-    def _pages(self, namespace: str, tokens: Tokens, graft: int) -> Pages:
-        return Pages(scope_of(self.model.key, namespace, tokens[:graft]), tokens[graft:])
+    def _longest(
+        self, index: Index, namespace: str, tokens: Tokens, graft: int
+    ) -> tuple[ModelKey, Pages]:
+        """The key that has the most of `tokens`. In a tie, it is our own."""
+
+        def pages(key: ModelKey) -> Pages:
+            return Pages(scope_of(key.key, namespace, tokens[:graft]), tokens[graft:])
+
+        choices = [(key, pages(key)) for key in self._keys]
+        return max(choices, key=lambda choice: index.chain(choice[1], len(tokens)).length)
 
 
 def _touch(index: Index, pages: Pages, after: int, now: int) -> None:
@@ -224,11 +257,15 @@ def _touch(index: Index, pages: Pages, after: int, now: int) -> None:
         index.touch(row, min(row.end, chain.length), now)
 
 
-def _shared_starts(index: Index, key: bytes, graft: int, pins: Sequence[Tokens]) -> list[Tokens]:
+def _shared_starts(
+    index: Index, keys: set[bytes], graft: int, pins: Sequence[Tokens]
+) -> list[Tokens]:
     """What the tokens before a scope's graft may be: the start of a pin, in memory or stored."""
     if not graft:
         return [NO_TOKENS]
-    stored = cutting.ScopeTree(index, scope_of(key, SHARED)).paths()
+    stored = (
+        path for key in keys for path in cutting.ScopeTree(index, scope_of(key, SHARED)).paths()
+    )
     return [pin[:graft] for pin in (*pins, *stored)]
 
 
@@ -241,5 +278,8 @@ def _cuts_below(
     )
 
 
-def _pieces(rows: list[Row], graft: int) -> tuple[Piece, ...]:
-    return tuple(Piece(row.id, row.address, graft + row.start, graft + row.end) for row in rows)
+def _pieces(rows: list[Row], graft: int, is_of_other_kernel: bool) -> tuple[Piece, ...]:
+    return tuple(
+        Piece(row.id, row.address, graft + row.start, graft + row.end, is_of_other_kernel)
+        for row in rows
+    )

@@ -17,7 +17,7 @@ Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelKey:
     """One set of weights under one set of settings."""
 
     name: str  # of its file
@@ -28,11 +28,22 @@ class Model:
     def key(self) -> bytes:
         return digest(self._json.encode(), *self.files)
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether its values are stored as plain attention saves them."""
+        return not self.facts["flash_attn_type"]
+
+    def with_other_kernel(self) -> ModelKey | None:
+        """The key whose state differs only in the order of its values, if it can be converted."""
+        if self.facts["deterministic"] or "whole_sequences" in self.facts:
+            return None
+        return replace(self, facts=self.facts | {"flash_attn_type": int(self.is_transposed)})
+
     def register(self, index: Index) -> None:
         index.db.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", (self.key, self.name))
         index.note("settings", self.key, self.files[0], self._json)
 
-    def kin(self, index: Index) -> set[bytes]:
+    def related(self, index: Index) -> set[bytes]:
         """The keys that have objects of the same weights, or of a file of the same name."""
         named = index.db.execute("SELECT model FROM models WHERE name = ?", (self.name,))
         same = index.notes("settings", "weights = ?", self.files[0])

@@ -10,10 +10,10 @@ from llamaprefix.core.eviction import (
     live_children,
     tail_worth,
 )
+from llamaprefix.core.ghosts import Access
 from llamaprefix.core.policy import HIGHEST, Policy, Rank
 from llamaprefix.core.span import Span
 from llamaprefix.core.state import CacheState, Pool, touch
-from llamaprefix.core.turns import Access
 
 
 class RamTier:

@@ -11,15 +11,15 @@ from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.dropin.backend import Backend
-from llamaprefix.dropin.llama import Llama
+from llamaprefix.dropin.llama import Llama, model_of
 from llamaprefix.engine.context import Logits
 from llamaprefix.errors import ConfigError
+from llamaprefix.model.model import Model
 from llamaprefix.report import Report
 
 
 @dataclass(eq=False)
-class _Witness:
+class _Observer:
     keeps_logits: bool
     reports: list[Report] = field(default_factory=list)
     samples: list[tuple[Tokens, Logits, Report | None]] = field(default_factory=list)
@@ -41,37 +41,37 @@ def assert_decodes_at_most(
     With `prompts_only`, replies, drafts and lookahead don't count.
     """
     __tracebackhide__ = True
-    backend = _backend_of(llm)
-    engine, totals = backend.manager.engine, backend.manager.reporter.totals
+    model = _cached_model(llm)
+    engine, totals = model.manager.engine, model.manager.reporter.totals
 
     def count() -> int:
         return totals["prefilled_tokens"] if prompts_only else engine.decoded
 
     before = count()
-    with _watching(backend, _Witness(keeps_logits=False)) as witness:
+    with _watching(model, _Observer(keeps_logits=False)) as observer:
         yield
     if (decoded := count() - before) == 0 < tokens:
         raise AssertionError("Nothing was decoded in the block. Read its stream, or expect 0.")
     if decoded > tokens:
         headline = f"{decoded:,} tokens were decoded, but at most {tokens:,} should have been."
-        if witness.reports and (rest := decoded - sum(r.decoded_tokens for r in witness.reports)):
+        if observer.reports and (rest := decoded - sum(r.decoded_tokens for r in observer.reports)):
             headline += (
                 f" {'Warming' if prompts_only else 'Replies and warming'} took {rest:,} of them."
             )
             headline += "" if prompts_only else " prompts_only=True leaves replies out."
-        raise AssertionError(_with_reports(headline, witness.reports))
+        raise AssertionError(_with_reports(headline, observer.reports))
 
 
 @contextlib.contextmanager
 def assert_equals_cold(llm: Llama, *, tolerance: float = 0.01) -> Iterator[None]:
     """Compare the logits behind each token sampled in the block with a new stock `Llama`'s."""
     __tracebackhide__ = True
-    with _watching(_backend_of(llm), _Witness(keeps_logits=True)) as witness:
+    with _watching(_cached_model(llm), _Observer(keeps_logits=True)) as observer:
         yield
-    if not witness.samples:
+    if not observer.samples:
         raise AssertionError("No token was sampled in the block, so there is nothing to compare.")
     with contextlib.closing(_stock_twin(llm)) as cold:
-        for tokens, logits, report in sorted(witness.samples, key=lambda s: s[0].tobytes()):
+        for tokens, logits, report in sorted(observer.samples, key=lambda s: s[0].tobytes()):
             error = float(np.abs(logits - _cold_logits(cold, tokens)).max())
             if not error <= tolerance:
                 headline = (
@@ -81,19 +81,19 @@ def assert_equals_cold(llm: Llama, *, tolerance: float = 0.01) -> Iterator[None]
                 raise AssertionError(_with_reports(headline, [report] if report else []))
 
 
-def _backend_of(llm: Llama) -> Backend:
-    if not isinstance(llm, Llama) or (backend := llm._prefix_loaded.backend) is None:
+def _cached_model(llm: Llama) -> Model:
+    if (model := model_of(llm)) is None:
         raise ConfigError("the assertion needs a llamaprefix.Llama with its cache on")
-    return backend
+    return model
 
 
 @contextlib.contextmanager
-def _watching(backend: Backend, witness: _Witness) -> Iterator[_Witness]:
-    backend.witnesses.append(witness)
+def _watching(model: Model, observer: _Observer) -> Iterator[_Observer]:
+    model.observers.append(observer)
     try:
-        yield witness
+        yield observer
     finally:
-        backend.witnesses.remove(witness)
+        model.observers.remove(observer)
 
 
 def _with_reports(headline: str, reports: list[Report]) -> str:

@@ -242,5 +242,5 @@ def test_copies_of_what_the_engine_holds_make_room_for_a_pin(load):
     for seed in range(4):
         llm.prefix_cache.pin(text(seed, 120)).release()
     with llm.prefix_cache.pin(text(9, 120)) as pin:
-        assert pin._saved_bytes() < 150_000
+        assert pin.saved_bytes() < 150_000
         assert ask(llm, text(0, 121)).decoded == 1

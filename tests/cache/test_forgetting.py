@@ -8,9 +8,9 @@ import pytest
 from llama_cpp import llama_chat_format
 
 from llamaprefix import ChatHandler, Llama
-from llamaprefix.chat.recognition import ChatText
+from llamaprefix.chat.render.recognition import ChatText
 from llamaprefix.core.targets import Overlap
-from llamaprefix.engine.layout import first_cells
+from llamaprefix.engine.saved import first_cells
 from llamaprefix.errors import StateError
 from llamaprefix.testing import KINDS, tiny_vision_model
 from tests.chat.templates import NAMES, TOOLS, assistant, needs_templates, real, results, source

@@ -28,12 +28,13 @@ from hypothesis.stateful import (
 )
 
 from llamaprefix import ConsistencyError, EngineError, Llama, PinError
+from llamaprefix.cache import executor
 from llamaprefix.cache.deletions import Deletions
-from llamaprefix.engine import defrag, mirror
+from llamaprefix.core.cells import CellTable
+from llamaprefix.engine import mirror
 from llamaprefix.engine.context import Engine
 from llamaprefix.scheduler import loop
 from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
-from llamaprefix.serve.settings import Settings
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.testing import KINDS, tiny_model
 from tests.support import (
@@ -121,11 +122,12 @@ class Traffic(RuleBasedStateMachine):
 
     def start_up(self, ram, pool, n_batch):
         cache = {"ram": ram, "pool_tokens": pool, **self.cache}
-        self.llm = self.make(cache, {"n_ctx": N_CTX, "n_batch": n_batch, **QUIET, **self.settings})
-        self.llm._prefix_loaded.backend.witnesses.append(self.witness)
-
-    def make(self, cache, arguments):
-        return Llama(self.path, prefix_cache=cache, **arguments)
+        self.llm = Llama(
+            self.path,
+            prefix_cache=cache,
+            **{"n_ctx": N_CTX, "n_batch": n_batch, **QUIET, **self.settings},
+        )
+        self.llm._prefix_loaded.backend.model.observers.append(self.witness)
 
     @precondition(lambda self: "directory" in self.cache)
     @rule()
@@ -134,7 +136,7 @@ class Traffic(RuleBasedStateMachine):
         self.llm.close()
         self.llm, self.streams, self.pins = Llama.__new__(Llama), [], []
         self.llm.__setstate__(state)
-        self.llm._prefix_loaded.backend.witnesses.append(self.witness)
+        self.llm._prefix_loaded.backend.model.observers.append(self.witness)
 
     def teardown(self):
         self.workers.shutdown()
@@ -405,10 +407,10 @@ class DeletingTraffic(SharingTraffic):
         self.wait_for_the_loop()
         self.llm.prefix_cache.flush()
         backend = self.llm._prefix_loaded.backend
-        with mock.patch.object(backend._expiry, "_ttl", 1e-9):
+        with mock.patch.object(backend.model._expiry, "_ttl", 1e-9):
             for _ in range(2):  # the first dates what has been used since the last
-                backend.manager.change(backend._expiry._sweep_memory)
-            backend._expiry._sweep_disk()
+                backend.manager.change(backend.model._expiry._sweep_memory)
+            backend.model._expiry._sweep_disk()
 
     @invariant()
     def deleted_text_is_nowhere(self):
@@ -416,11 +418,6 @@ class DeletingTraffic(SharingTraffic):
             for secret in self.deleted[-4:]:
                 assert not is_in_memory(self.llm, secret), "deleted text is in memory"
                 assert not is_on_disk(self.cache["directory"], secret), "deleted text is on disk"
-
-
-class ServedTraffic(Traffic):
-    def make(self, cache, arguments):
-        return Settings(str(self.path), arguments | {"n_gpu_layers": 0}, cache).load()
 
 
 def interrupt_on_both_threads(traffic):
@@ -531,22 +528,27 @@ def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, nam
 
 @needs_free_idle_cells
 @pytest.mark.heals
-@pytest.mark.parametrize("shift", [False, True])
-def test_any_traffic_equals_cold_through_the_mirror(shift, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "shift"),
+    [("dense", False), ("dense", True), ("swa", False), ("hybrid", False), ("qwen35", False)],
+)
+def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
     costing(monkeypatch, further_token=0.02)
-    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 2), ("_CHUNK", 50)):
+    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 2), ("_LEAST_FILL", 0)):
         monkeypatch.setattr(mirror, name, value)
     engine = mirror.MirroredEngine
     decode = engine.decode_in_mirror
     monkeypatch.setattr(
         engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
     )
-    monkeypatch.setattr(defrag, "TAIL", 2)
-    move = defrag.Defragmenter._move
-    monkeypatch.setattr(defrag.Defragmenter, "_move", lambda *a: SEEN.update(["move"]) or move(*a))
-    run("dense", ServedTraffic, cache={"shift": shift, "lookahead": True})
-    assert SEEN["mirror"] > 100 and SEEN["move"]
-    assert 0 < SEEN["accepted"] < SEEN["draft"]
+    monkeypatch.setattr(executor, "DEFRAG_CELLS", 2)
+    repack = CellTable.repack
+    monkeypatch.setattr(
+        CellTable, "repack", lambda t, s: SEEN.update(["move"] * len(s)) or repack(t, s)
+    )
+    run(kind, cache={"shift": shift, "tune": True}, n_gpu_layers=0)
+    assert SEEN["mirror"] > 100 and (SEEN["move"] or kind != "dense")
+    assert kind == "hybrid" or 0 < SEEN["accepted"] < SEEN["draft"]
 
 
 @pytest.mark.heals

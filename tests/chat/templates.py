@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from llamaprefix.chat.events import as_message, tool_call
-from llamaprefix.chat.formats import JinjaFormat
-from llamaprefix.chat.markers import Marker, shared_atoms
-from llamaprefix.chat.messages import for_template
-from llamaprefix.chat.parser import Parser
-from llamaprefix.chat.probing import learn
-from llamaprefix.chat.template import Template
+from llamaprefix.chat.parse.markers import Marker, shared_atoms
+from llamaprefix.chat.parse.parser import Parser
+from llamaprefix.chat.parse.probing import learn
+from llamaprefix.chat.render.formats import JinjaFormat
+from llamaprefix.chat.render.messages import for_template
+from llamaprefix.chat.render.template import Template
 from tests.support import user
 
 FOLDER = Path(sys.prefix, "templates")

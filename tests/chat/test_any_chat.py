@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from llamaprefix.chat.messages import tool_for_template
-from llamaprefix.serve.bodies import Message
+from llamaprefix.chat.render.messages import tool_for_template
+from llamaprefix.serve.protocols.bodies import Message
 from tests.chat.templates import NAMES, TOOLS, needs_templates, real
 
 pytestmark = needs_templates

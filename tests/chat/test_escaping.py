@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 
 from llamaprefix import ChatHandler, Llama, PromptError
-from llamaprefix.chat.escaping import Escaper, unflagged
-from llamaprefix.chat.messages import for_template
-from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.render.escaping import Escaper, unflagged
+from llamaprefix.chat.render.messages import for_template
+from llamaprefix.chat.renderer import Renderer
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.testing import scripted_model, tiny_model, tiny_vision_model
 from tests.chat.templates import NAMES, assistant, needs_templates, real, results, source
 from tests.images import picture, showing
@@ -150,15 +152,13 @@ def test_no_template_lets_a_marker_through_or_changes_other_text(name):
 )
 def test_real_vocabularies_give_what_they_give_for_plain_text(name, opening, closing):
     rng, template = random.Random(0), f"{opening}{{{{ messages[-1].content }}}}{closing}Next"
-    with contextlib.closing(Vocabulary(VOCABULARIES / f"ggml-vocab-{name}.gguf")) as vocabulary:
-        vocabulary.metadata["tokenizer.chat_template"] = template
-        vocabulary.chat_format = "chat_template.default"
-        renderer = vocabulary.renderer(4096, handler=ChatHandler())
-        first, last = (
-            vocabulary.tokenize(each.encode(), False, True) for each in (opening, closing + "Next")
-        )
-        for _ in range(30):
-            parts = rng.choices([opening, closing, "word", " ", "\n", "<", "|>", "中"], k=8)
-            content = "".join(["Say ", closing, *parts, "."])
-            plain = vocabulary.tokenize(content.encode(), add_bos=False, special=False)
-            assert renderer.whole([user(content)], None) == first + plain + last
+    vocabulary = Vocabulary.from_file(VOCABULARIES / f"ggml-vocab-{name}.gguf")
+    renderer = Renderer(Prompter(vocabulary, vocabulary.tokenize, source=template), 4096)
+    first, last = (
+        vocabulary.tokenize(each.encode(), False, True) for each in (opening, closing + "Next")
+    )
+    for _ in range(30):
+        parts = rng.choices([opening, closing, "word", " ", "\n", "<", "|>", "中"], k=8)
+        content = "".join(["Say ", closing, *parts, "."])
+        plain = vocabulary.tokenize(content.encode(), add_bos=False, special=False)
+        assert renderer.whole([user(content)], None) == first + plain + last

@@ -8,8 +8,10 @@ import pytest
 
 from llamaprefix.chat.events import as_message
 from llamaprefix.chat.options import ChatOptions, ToolChoice
+from llamaprefix.chat.parse.syntax import After, Start
 from llamaprefix.chat.prompter import Prompter
-from llamaprefix.chat.syntax import After, Start
+from llamaprefix.engine.lifetime import Lifetime
+from llamaprefix.engine.vocabulary import Vocabulary
 from tests.chat.templates import NAMES, needs_templates, source
 from tests.support import EOS, stock
 
@@ -56,7 +58,8 @@ def random_reply(mask, rng, n_vocab):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_whatever_the_mask_allows_is_a_valid_call(llm, name):
-    dialect = Prompter(REQUIRED, source(name)).dialect(llm, with_tools=True)
+    vocabulary = Vocabulary(llm, Lifetime())
+    dialect = Prompter(vocabulary, llm.tokenize, REQUIRED, source(name)).dialect(with_tools=True)
     rng, start = np.random.default_rng(0), Start(After.THOUGHT)
     for _ in range(6):
         tokens = random_reply(dialect.mask(start, FUNCTIONS, REQUIRED), rng, llm.n_vocab())

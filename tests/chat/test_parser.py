@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from llamaprefix.chat.cursor import Cursor
 from llamaprefix.chat.events import Arguments, CallEnd, CallStart, Text
+from llamaprefix.chat.parse.cursor import Cursor
 from tests.chat.templates import QUESTION, assistant, cut, meaning, needs_templates, real
 
 pytestmark = needs_templates

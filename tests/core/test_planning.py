@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from llamaprefix.cache.audit import audit_records
 from llamaprefix.core.branch import Handle
+from llamaprefix.core.ghosts import GhostTable
 from llamaprefix.core.memory import Dense
 from llamaprefix.core.plan import Demand, Fork, Open, SwapOut, Take
 from llamaprefix.core.planner import Planner
 from llamaprefix.core.policy import Policy
 from llamaprefix.core.state import CacheState, Pool
 from llamaprefix.core.tokens import common_prefix
-from llamaprefix.core.turns import GhostTable
 
 paths = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(
     lambda runs: np.repeat(np.array(runs, np.int32), 37)[:-5]

@@ -97,10 +97,10 @@ def test_it_teaches_the_eviction_policy_nothing_and_counts_as_no_request(load):
 def test_it_pushes_nothing_out_of_a_full_cache(load):
     llm, chat = load(cache=LOOKAHEAD | {"ram": 450 * TOKEN_BYTES}), []
     backend = llm._prefix_loaded.backend
-    with backend.lookahead._working:  # it may start only when all is in place
+    with backend.model.lookahead._working:  # it may start only when all is in place
         turn(llm, chat, words(1, 200))
         other = ask(llm, text(5, 400))
-    backend.lookahead._work()
+    backend.model.lookahead._work()
     stats = llm.prefix_cache.stats()
     assert (stats.lookahead_tokens, stats.evictions) == (0, 0)
     assert ask(llm, [*other.tokens, 65]).decoded == 2

@@ -50,7 +50,7 @@ def test_close_during_calls_gives_each_a_clear_error(load):
         llm.close()
         for future in futures:
             future.result(WAIT)
-    assert llm._prefix_loaded.model.model is None  # freed by the last call to leave
+    assert llm._prefix_loaded.weights.model is None  # freed by the last call to leave
 
 
 def test_close_from_a_callback_stops_that_request(load):

@@ -6,9 +6,9 @@ import random
 import gguf
 import pytest
 
-from llamaprefix.dropin.lifetime import Lifetime
-from llamaprefix.dropin.tokenizer import CheckedTokenizer
+from llamaprefix.engine.lifetime import Lifetime
 from llamaprefix.engine.segments import safe_cuts
+from llamaprefix.engine.vocabulary import Vocabulary
 from tests.support import Stock, stock, user, words, wrapped
 
 OVERLAPPING = ["<a>", "a>b", "<c>", "x<c>", "<d>", "y<d", "<e>", "<e>e", "[F]", "<g>", "  "]
@@ -42,13 +42,13 @@ def test_only_special_tokens_that_nothing_overlaps_are_cuts(vocabulary):
 
 
 def test_a_growing_text_is_tokenized_as_by_stock(vocabulary):
-    ours, rng, text = CheckedTokenizer(vocabulary, Lifetime()), random.Random(0), b""
+    ours, rng, text = Vocabulary(vocabulary, Lifetime()), random.Random(0), b""
     parts = [*OVERLAPPING, "</s>", *"abxye<> \n", "ab"]
     for _ in range(60):
         text += "".join(rng.choices(parts, k=80)).encode()
         for add_bos in (False, True):
             ids = vocabulary.tokenize(text, add_bos, special=True)
-            assert ours.tokenize_long(text, add_bos, "") == ids
+            assert ours._tokenize_long(text, add_bos, "") == ids
         for special in (False, True):
             assert ours.detokenize(ids, special=special) == vocabulary.detokenize(
                 ids, None, special
@@ -56,7 +56,7 @@ def test_a_growing_text_is_tokenized_as_by_stock(vocabulary):
 
 
 def test_a_long_piece_is_whole(vocabulary):
-    ours = CheckedTokenizer(vocabulary, Lifetime())
+    ours = Vocabulary(vocabulary, Lifetime())
     assert ours.detokenize([vocabulary.n_vocab() - 1]) == LONG_PIECE.encode()
 
 

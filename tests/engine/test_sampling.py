@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from llamaprefix.engine.sampling import Chain
+from llamaprefix.engine.sampling import Sampler
 from tests.support import stock
 
 N_VOCAB = 20_011
@@ -20,11 +20,9 @@ N_VOCAB = 20_011
     ids=str,
 )
 def test_a_shortlist_gives_the_tokens_of_the_whole_vocabulary(settings, is_shortened):
-    llm, rng, top_k = stock(seed=5), np.random.default_rng(0), settings.get("top_k", 40)
+    llm, rng = stock(seed=5), np.random.default_rng(0)
     llm._n_vocab = N_VOCAB
-    short, whole = (
-        Chain(llm._init_sampler(**settings), N_VOCAB, top_k=top_k, has_grammar=False) for _ in "ab"
-    )
+    short, whole = (Sampler(llm._init_sampler(**settings), N_VOCAB, settings) for _ in "ab")
     whole._keeps, whole._is_greedy = 0, False
     assert bool(short._keeps or short._is_greedy) == is_shortened
     for trial in range(60):
@@ -37,4 +35,4 @@ def test_a_shortlist_gives_the_tokens_of_the_whole_vocabulary(settings, is_short
             logits[-1] = 9  # in no pile
         elif settings["temp"] == 0:
             logits[trial] = np.nan
-        assert short.choose(logits) == whole.choose(logits)
+        assert short.pick([], logits) == whole.pick([], logits)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from llama_cpp import LlamaGrammar
 
-from llamaprefix.chat.constraints import Mask, guided_vocabulary
+from llamaprefix.chat.grammar.constraints import Mask, guided_vocabulary
 from llamaprefix.core.ngrams import Guess, Guesser, History
 from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.testing import assert_equals_cold

@@ -1,8 +1,11 @@
 """The scheduler's rules, one step at a time: no threads, and a clock that the test moves."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+from llamaprefix.cache.executor import DEFRAG_CELLS
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.planner import Planner
@@ -14,7 +17,7 @@ from llamaprefix.scheduler.reply import Reply
 from llamaprefix.scheduler.request import Request, Status
 from llamaprefix.scheduler.scheduler import AWAY_SECONDS, LATE_SECONDS, TURN_SECONDS
 from llamaprefix.testing import KINDS
-from tests.support import Recorder, batches, text
+from tests.support import Recorder, batches, needs_free_idle_cells, text
 
 
 class Stepper:
@@ -210,7 +213,7 @@ def test_a_request_waits_for_the_disk_outside_the_batch(load, tmp_path):
     loop.generate(text(2, 1), 4)
     stored = writer.look_up("", np.array(text(1, 300), np.int32))
     reading = loop.generate(text(1, 300), 1, stored=stored)
-    assert loop.step(4) == [(1, 1)] * 4 and reading.status is Status.WAITING_FOR_DISK
+    assert loop.step(4) == [(1, 1)] * 4 and reading.status is Status.PREFETCHING
     reading.blobs = {piece: writer.disk.read(piece) for piece in reading.wanted}
     loop.submit(reading)
     assert loop.finish() == text(1, 300)[-1:]
@@ -240,3 +243,25 @@ def test_a_setting_that_keeps_requests_waiting_is_named_once(load, caplog, setti
         said = [r.getMessage() for r in caplog.records if r.name == "llamaprefix.settings"]
         assert len(said) == warnings
     assert cure in said[0]
+
+
+@needs_free_idle_cells
+def test_sequences_that_step_together_keep_their_cells_in_stretches(load):
+    loop = Stepper(load(flash_attn=True))
+    for seed in range(3):
+        loop.generate(text(seed, 1), 4 * DEFRAG_CELLS + 1)
+    loop.finish()
+    in_engine = [seqs for _, seqs in loop.loop.manager.engine.attention_cells()]
+    assert in_engine == [cell.sequences for cell in loop.llm.prefix_cache.cells()]
+    stretches = [len(list(cells)) for _, cells in itertools.groupby(in_engine)]
+    assert stretches == [DEFRAG_CELLS] * 12 + [1] * 3
+
+
+@needs_free_idle_cells
+def test_cells_that_a_fork_shares_are_not_moved(load):
+    loop = Stepper(load(flash_attn=True))
+    loop.generate(text(1, 70), 3 * DEFRAG_CELLS)
+    loop.step()
+    loop.generate(text(1, 70) + text(2, 1), 3 * DEFRAG_CELLS)
+    loop.finish()
+    assert len(loop.loop.manager.engine.attention_cells()) == 70 + 1 + 2 * (3 * DEFRAG_CELLS - 1)

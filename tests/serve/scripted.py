@@ -4,11 +4,10 @@ import contextlib
 import json
 import warnings
 
-from llamaprefix import Llama
-from llamaprefix.serve.app import make_app
-from llamaprefix.serve.gate import Rules
+from llamaprefix.serve.http.app import make_app
+from llamaprefix.serve.http.gate import Rules
 from llamaprefix.serve.service import LocalService
-from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.settings import Defaults, Settings
 from tests.support import QUIET
 
 with warnings.catch_warnings(action="ignore"):  # about which HTTP client it would rather have
@@ -23,8 +22,8 @@ AGENT = {"": f"<think>\n{THOUGHT}\n</think>\n\n{CALL}", RESULT: ANSWER}
 
 
 class Routes:
-    def __init__(self, http, llm):
-        self.http, self.llm = http, llm
+    def __init__(self, http, model):
+        self.http, self.model = http, model
 
     def post(self, path, status=200, **body):
         reply = self.http.post(path, json=body)
@@ -43,8 +42,8 @@ class Routes:
     def prompt(self, messages, **body):
         """The text that a chat request gives the model."""
         self.chat(messages, **{"max_tokens": 1, **body})
-        tokens = self.llm._prefix_loaded.backend.witnesses[0].prompt
-        return self.llm.detokenize(tokens, special=True).decode()
+        tokens = self.model.observers[0].prompt
+        return self.model.vocabulary.detokenize(tokens, special=True).decode()
 
 
 class _LastPrompt:
@@ -57,17 +56,14 @@ class _LastPrompt:
 
 @contextlib.contextmanager
 def routes(model, cache=None, defaults=None, n_ctx=8192, llama=(), **rules):
+    """On the server's defaults."""
     arguments = {"n_ctx": n_ctx, **QUIET, **dict(llama)}
-    if cache is False:
-        llm = Llama(model, prefix_cache=False, **arguments)
-    else:
-        llm = Settings(str(model), arguments, cache or {}).load()  # on the server's defaults
-    with contextlib.closing(llm):
-        if llm.prefix_cache is not None:
-            llm._prefix_loaded.backend.witnesses.append(_LastPrompt())
-        app = make_app(LocalService(llm, 0, defaults), Rules(max_body=2**20, **rules))
+    settings = Settings(str(model), arguments, cache or {}, defaults=defaults or Defaults())
+    with contextlib.closing(settings.load()) as loaded:
+        loaded.observers.append(_LastPrompt())
+        app = make_app(LocalService(loaded, settings), Rules(max_body=2**20, **rules))
         with TestClient(app, "http://localhost") as http:
-            yield Routes(http, llm)
+            yield Routes(http, loaded)
 
 
 def answering(message):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from llamaprefix.serve.bodies import Message
+from llamaprefix.serve.protocols.bodies import Message
 from tests.serve.process import serving
 from tests.support import EOS, stock, system, text, user, words
 

@@ -14,9 +14,10 @@ from fastapi.testclient import TestClient
 from typer.testing import CliRunner
 
 from llamaprefix.cli import app
-from llamaprefix.serve import gate
-from llamaprefix.serve.app import make_app
+from llamaprefix.serve.http import gate
+from llamaprefix.serve.http.app import make_app
 from llamaprefix.serve.service import LocalService
+from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
 from tests.support import EOS, WAIT, until, words
@@ -99,8 +100,15 @@ def test_one_key_can_t_pin_the_others_out(keyed):
         keyed.send("/cache/unpin", body, key)
 
 
-def test_the_gate_knows_its_routes_under_a_prefix(load):
-    app = make_app(LocalService(load(), 0), gate.Rules(max_body=99, metrics_key="operator"))
+@pytest.fixture
+def service():
+    settings = Settings(str(tiny_model()), {"n_ctx": 256})
+    with contextlib.closing(settings.load()) as model:
+        yield LocalService(model, settings)
+
+
+def test_the_gate_knows_its_routes_under_a_prefix(service):
+    app = make_app(service, gate.Rules(max_body=99, metrics_key="operator"))
     with TestClient(app, root_path="/llm") as client:
         assert [client.get(f"/llm/{path}").status_code for path in ("health", "metrics")] == [
             200,
@@ -108,9 +116,9 @@ def test_the_gate_knows_its_routes_under_a_prefix(load):
         ]
 
 
-def test_a_body_that_stalls_is_a_408(load, monkeypatch):
+def test_a_body_that_stalls_is_a_408(service, monkeypatch):
     monkeypatch.setattr(gate, "BODY_SECONDS", 0.01)
-    app, sent = make_app(LocalService(load(), 0), gate.Rules(max_body=99)), []
+    app, sent = make_app(service, gate.Rules(max_body=99)), []
 
     async def send(message):
         sent.append(message)

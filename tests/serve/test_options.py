@@ -1,6 +1,5 @@
 """What an operator sets and sees."""
 
-import contextlib
 import http.client
 import json
 import os
@@ -11,8 +10,7 @@ from importlib.metadata import version
 
 import pytest
 
-from llamaprefix.serve import answer
-from llamaprefix.serve.settings import Settings
+from llamaprefix.serve.http import answer
 from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
 from tests.serve.scripted import routes
@@ -115,7 +113,7 @@ import os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 os.cpu_count = lambda: 64
 from llamaprefix.serve.settings import Settings
-llm = Settings({str(tiny_model())!r}).load()
+llm = Settings({str(tiny_model())!r}).load().settings
 print(llm.n_threads, llm.n_threads_batch)
 """
     if not hasattr(os, "sched_setaffinity"):
@@ -127,6 +125,5 @@ print(llm.n_threads, llm.n_threads_batch)
     ("llama", "cache", "is_full"),
     [({}, {}, False), ({"swa_full": True}, {}, True), ({}, {"deterministic": True}, True)],
 )
-def test_a_sliding_window_keeps_its_old_cells_only_if_asked(llama, cache, is_full):
-    with contextlib.closing(Settings(str(tiny_model("swa")), llama, cache).load()) as llm:
-        assert llm.context_params.swa_full == is_full
+def test_a_sliding_window_keeps_its_old_cells_only_if_asked(load, llama, cache, is_full):
+    assert load("swa", cache | {"tune": True}, **llama).context_params.swa_full == is_full

@@ -11,8 +11,8 @@ import psutil
 import pytest
 from PIL import Image
 
-from llamaprefix.chat import pacing
-from llamaprefix.chat.formats import JinjaFormat
+from llamaprefix.chat.render import pacing
+from llamaprefix.chat.render.formats import JinjaFormat
 from llamaprefix.engine.projector import Projector
 from llamaprefix.scheduler.runner import Runner
 from llamaprefix.serve.replies import Choice
@@ -62,10 +62,11 @@ def test_thoughts_that_the_whole_chat_loses_do_not_count_against_its_start(monke
 def test_few_requests_at_once_keep_their_images(monkeypatch):
     running, counts, updates = set(), [], Choice.updates
 
-    def counted(choice):
+    async def counted(choice, scoring):
         running.add(choice)
         counts.append(len(running))
-        yield from updates(choice)
+        async for update in updates(choice, scoring):
+            yield update
         running.remove(choice)
 
     monkeypatch.setattr(Choice, "updates", counted)

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from llamaprefix import PrefixCache
+from llamaprefix.model.options import Options
 from llamaprefix.serve.tenants import digest_of
 from llamaprefix.testing import scripted_model, tiny_model
 from tests.cli.test_store_commands import run
@@ -48,7 +50,7 @@ def test_a_key_clears_one_salt_or_all_and_only_its_own(tmp_path):
 )
 def test_a_request_is_marked_as_not_stored_or_not_reused(tmp_path, path, body):
     with routes(tiny_model(), {"directory": tmp_path, "draft": True}) as server:
-        cache = server.llm.prefix_cache
+        cache = PrefixCache(server.model, Options(), None)
 
         def reused(**marks):
             before = cache.stats().cached_tokens
@@ -103,7 +105,7 @@ def test_warm_and_serve_agree_on_their_defaults(tmp_path, keys):
     assert run("warm", model, chats, "--directory", tmp_path, *keys)[0] == 0
     with serving("--directory", tmp_path, *keys, model=model) as server:
         assert cached(server, "red", tools=tools) > 550
-        assert "flash_attn is False there" in server.log
+        assert "with --flash-attn" in server.log
 
 
 def test_a_shared_prompt_can_be_warmed(tmp_path, load):

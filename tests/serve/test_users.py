@@ -21,11 +21,11 @@ NAMINGS = {
 
 
 def reused(server, path="/v1/chat/completions", **naming):
-    before = server.llm.prefix_cache.stats().cached_tokens
+    before = server.model.stats().cached_tokens
     chat = {"input": CHAT, "max_output_tokens": 1} if "resp" in path else {"messages": CHAT}
     chat = {"prompt": CHAT[0]["content"]} if path == "/v1/completions" else chat
     server.post(path, max_tokens=1, **chat, **naming)
-    return server.llm.prefix_cache.stats().cached_tokens - before
+    return server.model.stats().cached_tokens - before
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "example.invalid"])

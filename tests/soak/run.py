@@ -19,11 +19,12 @@ from types import SimpleNamespace
 import psutil
 import uvicorn
 
-from llamaprefix.serve.app import make_app
-from llamaprefix.serve.gate import Rules
+from llamaprefix import Llama
+from llamaprefix.dropin.llama import model_of
+from llamaprefix.serve.http.app import make_app
+from llamaprefix.serve.http.gate import Rules
 from llamaprefix.serve.service import LocalService
-from llamaprefix.serve.settings import Settings
-from llamaprefix.serve.tuning import limit_malloc_arenas
+from llamaprefix.serve.settings import Settings, limit_malloc_arenas
 from llamaprefix.store import upkeep
 from llamaprefix.store.directory import Directory
 from llamaprefix.testing import tiny_model
@@ -34,6 +35,8 @@ KINDS = {"dense": "dense", "hybrid": "qwen35"}  # a hybrid that can take a draft
 RAM, CONNECTIONS, SHORT_LIVES, WINDOWS = "4MB", 3, 5, 24
 SHORT_SHARE, HTTP_SHARE = 0.02, 0.09  # of the operations: in all short lives; in the long one
 ADVICE = ("On the CPU", "Note:", "Serving", "llama_context", "--shared-prompt", "keeps missing")
+ADVICE += ("requests have waited",)
+SO_FAR = ("operations", "requests over HTTP", "generations", "replies checked against cold")
 # The most that the last third of the long life may differ from its second sixth, as a factor.
 LEVEL = {
     "memory, MB": 1.1,
@@ -77,7 +80,7 @@ def soak(kind, operations, seed, on_window=lambda figures: None):
                 with _measuring(server.llm, totals) as figures:
                     drive(server, each * HTTP_SHARE, each * (1 - HTTP_SHARE - SHORT_SHARE))
                 windows.append(figures)
-                on_window(figures)
+                on_window(figures | {name: totals()[name] for name in SO_FAR})
             server.llm.prefix_cache.check()
         store = Directory(directory, heals=False)
         assert not upkeep.damaged(store, iter)
@@ -88,14 +91,16 @@ def soak(kind, operations, seed, on_window=lambda figures: None):
 
 @contextlib.contextmanager
 def _in_this_process(model, directory):
-    settings = Settings(str(model), {"n_threads": 1}, {"directory": directory, "ram": RAM})
+    settings, cache = Settings(str(model)), {"tune": True, "directory": directory, "ram": RAM}
     told = BufferingHandler(10**6)
     with contextlib.ExitStack() as stack:
         stack.callback(lambda: _assert_only_advice(map(told.format, told.buffer)))
         logging.root.addHandler(told)
         stack.callback(logging.root.removeHandler, told)
-        llm = stack.enter_context(contextlib.closing(settings.load()))
-        app = make_app(LocalService(llm, 0), Rules(max_body=settings.max_body, is_local=True))
+        llm = Llama(model, prefix_cache=cache, n_ctx=settings.n_ctx, n_threads=1, verbose=False)
+        stack.callback(llm.close)
+        service = LocalService(model_of(llm), settings)
+        app = make_app(service, Rules(max_body=settings.max_body, is_local=True))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))

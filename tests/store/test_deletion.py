@@ -12,13 +12,14 @@ import pytest
 
 from llamaprefix import CacheConfig, ConfigError
 from llamaprefix.store.directory import Directory
+from llamaprefix.store.disk import DiskTier
 from llamaprefix.store.index import Index
 from llamaprefix.testing import KINDS
 from tests.cli.test_store_commands import run
 from tests.support import Meter, Recorder, ask, is_on_disk, text, until, words
 
 SECRET, OTHER = text(1, 300), text(2, 300)
-VARIANTS = [{}, {"flash_attn": True}, {"weights": 1}, {"kind": "hybrid"}]
+VARIANTS = [{}, {"type_k": 8}, {"weights": 1}, {"kind": "hybrid"}]
 
 
 def as_released(folder):
@@ -53,14 +54,14 @@ def test_forget_spares_other_chats_under_other_settings(start, folder):
     with contextlib.closing(start()) as llm:
         for prompt in (SECRET, OTHER):
             ask(llm, prompt)
-    start(flash_attn=True).prefix_cache.forget(SECRET[:20])
+    start(type_k=8).prefix_cache.forget(SECRET[:20])
     assert not is_on_disk(folder, SECRET) and ask(start(), OTHER).decoded == 1
 
 
 def test_the_instance_clears_its_model_under_any_settings(start, folder):
     with contextlib.closing(start()) as llm:
         ask(llm.with_cache(namespace="ann"), SECRET)
-    start(flash_attn=True).prefix_cache.clear()
+    start(type_k=8).prefix_cache.clear()
     assert not is_on_disk(folder, SECRET)
 
 
@@ -217,7 +218,7 @@ def test_processes_that_all_see_the_clock_set_back_move_the_dates_once(start, fo
     assert instances[0].prefix_cache.flush()
     monkeypatch.setattr(time, "time_ns", lambda: real() - 6000 * 10**9)
     for llm in instances:
-        llm._prefix_loaded.backend._expiry._sweep_disk()
+        llm._prefix_loaded.backend.model._expiry._sweep_disk()
     assert is_on_disk(folder, SECRET)
 
 
@@ -265,6 +266,14 @@ def test_a_repeated_request_renews_the_checkpoint_that_it_resumes_from(start, fo
     with Directory(folder.parent).writing() as index:
         index.db.execute("UPDATE objects SET used = 0 WHERE used < ?", (repeated,))
     assert ask(start(kind, {"ttl": 3600}), OTHER).decoded == 1
+
+
+def test_state_that_is_deleted_between_its_lookup_and_its_read_is_only_a_miss(start, monkeypatch):
+    with contextlib.closing(start()) as llm:
+        ask(llm, SECRET)
+    llm, other, read = start(), start(), DiskTier.read
+    monkeypatch.setattr(DiskTier, "read", lambda *a: other.prefix_cache.clear() or read(*a))
+    assert ask(llm, SECRET).cached == 0
 
 
 @pytest.mark.parametrize("code", ["INTERRUPT", "PROTOCOL", "SCHEMA", "ERROR", "AUTH"])

@@ -20,7 +20,7 @@ from llamaprefix.cache import disk_writer
 from llamaprefix.store import weights
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.testing import KINDS, tiny_lora, tiny_model
-from tests.support import MODELS, QUIET, Answer, Chat, Meter, ask, text, words
+from tests.support import MODELS, QUIET, Answer, Chat, Meter, ask, is_on_disk, text, words
 
 PROMPT = text(0, 600)
 
@@ -75,7 +75,6 @@ def test_only_what_no_other_tier_has_is_read(start):
         {"lora_scale": 0.5},
         {"rope_freq_base": 5000.0},
         {"rope_freq_scale": 0.5},
-        {"flash_attn": True},
         {"type_k": llama_cpp.GGML_TYPE_Q8_0},
         {"kv_overrides": {"llama.rope.freq_base": 5000.0}},
         {"cache": {"deterministic": True}},
@@ -240,8 +239,8 @@ def test_a_slow_disk_delays_no_request_and_takes_bounded_memory(start, monkeypat
     llm = start()
     for seed in range(6):
         llm(text(seed, 600), max_tokens=1)
-    queued = llm._prefix_loaded.backend.manager.writer._parcels
-    assert 0 < sum(parcel.nbytes for parcel in queued) < 300_000 + 270_000  # one block over
+    queued = llm._prefix_loaded.backend.manager.writer._pending
+    assert 0 < sum(pending.nbytes for pending in queued) < 300_000 + 270_000  # one block over
     gate.set()
     with Meter() as meter:
         assert llm.prefix_cache.flush()
@@ -313,3 +312,17 @@ def test_a_request_does_not_wait_for_another_process_to_finish_writing(start, fo
         other.execute("BEGIN IMMEDIATE")
         assert [ask(llm, p).cached for p in (PROMPT, text(1, 900), PROMPT)] == [0, 0, 0]
     assert llm.prefix_cache.flush()
+
+
+@pytest.mark.parametrize("kind", [*MODELS, "qwen2vl"])
+@pytest.mark.parametrize("first", [False, True], ids=["plain first", "flash first"])
+def test_a_chat_goes_on_under_the_other_attention_kernel(start, folder, kind, first):
+    chat = Chat(None, 1, words(9, 300))
+    for turn, flash in enumerate([first, not first, first, not first]):
+        with contextlib.closing(start(kind, flash_attn=flash)) as chat.llm:
+            answer = chat.turn()
+            assert not turn or answer.decoded == answer.new
+    with contextlib.closing(sqlite3.connect(folder / "index.sqlite3")) as db:
+        assert db.execute("SELECT count(DISTINCT model) FROM objects").fetchone() == (1,)
+    assert start(kind, flash_attn=not first).prefix_cache.forget(chat.messages[:2]) > 300
+    assert not is_on_disk(folder, text(9, 300))

@@ -1,4 +1,4 @@
-"""One module for each protocol: its bodies become a `Request`, and events become its replies."""
+"""One module for each protocol: its bodies become a `Query`, and events become its replies."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from llamaprefix.chat.events import Event, Json
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request
 
 
 class Writer(Protocol):
@@ -26,7 +26,7 @@ class Writer(Protocol):
 class Asking(Protocol):
     """A body that asks for a reply."""
 
-    def request(self) -> Request: ...
+    def request(self) -> Query: ...
 
     def salt(self, *, share_users: bool) -> str | None: ...
 

@@ -10,9 +10,9 @@ from pydantic import Field
 from llamaprefix.chat.completions import Deltas, chat_head, whole_choice
 from llamaprefix.chat.events import Event, Json
 from llamaprefix.chat.options import ChatOptions, ToolChoice
-from llamaprefix.serve.bodies import MOST_TOOLS, Limit, Messages, Tool, marks, unsupported
+from llamaprefix.serve.protocols.bodies import MOST_TOOLS, Limit, Messages, Tool, marks, unsupported
 from llamaprefix.serve.protocols.completions import ChoiceWriter, TopCount, WithChoices
-from llamaprefix.serve.request import Request
+from llamaprefix.serve.query import Query
 
 
 class Chat(WithChoices):
@@ -30,7 +30,7 @@ class Chat(WithChoices):
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
 
-    def request(self) -> Request:
+    def request(self) -> Query:
         options = ChatOptions(
             template_kwargs=self.template_kwargs(reasoning_effort=self.reasoning_effort),
             tool_choice=ToolChoice.of(self.tool_choice),
@@ -40,7 +40,7 @@ class Chat(WithChoices):
             continues=bool(self.continue_final_message),
         )
         contents = enumerate(message.content or () for message in self.messages)
-        return Request(
+        return Query(
             messages=[message.plain() for message in self.messages],
             tools=[tool.function.as_tool() for tool in self.tools or ()] or None,
             options=options,

@@ -8,14 +8,13 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from llamaprefix.chat.completions import joined_logprobs
+from llamaprefix.chat.completions import completion_head, joined_logprobs
 from llamaprefix.chat.events import Event, Finish, Json, Text
-from llamaprefix.chat.messages import one_prompt
 from llamaprefix.chat.options import ChatOptions, Schema, schema_of
-from llamaprefix.dropin.completion import completion_head
-from llamaprefix.serve.bodies import Body, Generating
+from llamaprefix.chat.render.messages import one_prompt
+from llamaprefix.serve.protocols.bodies import Body, Generating
+from llamaprefix.serve.query import Prompt, Query
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Prompt, Request
 
 MOST_CHOICES = 128  # of one request: its prompts, times `n`
 TopCount = Annotated[int, Field(ge=0, le=20)]
@@ -71,8 +70,8 @@ class Completion(WithChoices):
             raise ValueError(f"the prompts, times n, must be at most {MOST_CHOICES}")
         return self
 
-    def request(self) -> Request:
-        return Request(
+    def request(self) -> Query:
+        return Query(
             prompts=self._prompts(),
             options=ChatOptions(schema=self.reply_schema()),
             sampling=self.sampling(),
@@ -97,6 +96,7 @@ class Completion(WithChoices):
 class ChoiceWriter:
     def __init__(self, head: Json, *, wants_usage: bool) -> None:
         self._head = head
+        self._opening = f'data: {json.dumps(head)[:-1]}, "choices": ['  # of every chunk
         self._wants_usage = wants_usage
 
     def whole(self, choices: Sequence[list[Event]], usage: Json) -> Json:
@@ -104,7 +104,10 @@ class ChoiceWriter:
         return self._head | {"choices": written, "usage": usage}
 
     def part(self, choice: int, events: list[Event]) -> str:
-        return "".join(_data(self._head | {"choices": [c]}) for c in self._chunks(choice, events))
+        text = ""
+        for chunk in self._chunks(choice, events):
+            text += f"{self._opening}{json.dumps(chunk)}]}}\n\n"
+        return text
 
     def end(self, usage: Json) -> str:
         last = _data(self._head | {"choices": [], "usage": usage}) if self._wants_usage else ""

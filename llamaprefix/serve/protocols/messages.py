@@ -22,10 +22,11 @@ from llamaprefix.chat.events import (
     tool_call,
     without_broken_calls,
 )
-from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions, ToolChoice
+from llamaprefix.chat.render.messages import for_template
 from llamaprefix.chat.renderer import Breakpoint
-from llamaprefix.serve.bodies import (
+from llamaprefix.serve.protocols import named_event
+from llamaprefix.serve.protocols.bodies import (
     MOST_MESSAGES,
     MOST_TOOLS,
     NOT_STORED,
@@ -38,10 +39,9 @@ from llamaprefix.serve.bodies import (
     Stops,
     marks,
 )
-from llamaprefix.serve.protocols import named_event
 from llamaprefix.serve.protocols.completions import ResponseFormat
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request
 
 _SIGNATURE = "unsigned"  # some clients send a thought back only if it has one
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -121,7 +121,7 @@ class Messages(Generating):
     output_format: ResponseFormat | None = None
     thread: Json | None = None
 
-    def request(self) -> Request:
+    def request(self) -> Query:
         if self.thread is not None:  # on this code, Anthropic's client goes on without one
             raise Refusal(400, NOT_STORED, "thread", "thread_unsupported_request")
         choice, config = self.tool_choice or Choice(), self.output_config or OutputConfig()
@@ -135,7 +135,7 @@ class Messages(Generating):
             schema=wanted.as_schema("output_config.format") if wanted else None,
             continues=not messages[-1].get("tool_calls"),
         )
-        return Request(
+        return Query(
             messages=messages,
             tools=[Function(**tool.model_dump()).as_tool() for tool in self.tools or ()] or None,
             options=options,

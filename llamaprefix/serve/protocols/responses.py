@@ -22,10 +22,11 @@ from llamaprefix.chat.events import (
     tool_call,
     without_broken_calls,
 )
-from llamaprefix.chat.messages import for_template
 from llamaprefix.chat.options import ChatOptions, ToolChoice
+from llamaprefix.chat.render.messages import for_template
 from llamaprefix.chat.renderer import Breakpoint
-from llamaprefix.serve.bodies import (
+from llamaprefix.serve.protocols import named_event
+from llamaprefix.serve.protocols.bodies import (
     MOST_MESSAGES,
     MOST_TOOLS,
     NOT_STORED,
@@ -38,10 +39,9 @@ from llamaprefix.serve.bodies import (
     marks,
     unsupported,
 )
-from llamaprefix.serve.protocols import named_event
 from llamaprefix.serve.protocols.completions import ResponseFormat
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request
 
 _NOT_STORED = unsupported(NOT_STORED)
 _AsItems = BeforeValidator(lambda value: [{"content": value}] if isinstance(value, str) else value)
@@ -117,7 +117,7 @@ class Responses(Generating):
     prompt: Annotated[None, _NOT_STORED] = None
     background: Annotated[None, unsupported("wait for the reply, or stream it")] = None
 
-    def request(self) -> Request:
+    def request(self) -> Query:
         wanted, effort = self.text and self.text.format, self.reasoning and self.reasoning.effort
         options = ChatOptions(
             template_kwargs=self.template_kwargs(reasoning_effort=effort),
@@ -126,7 +126,7 @@ class Responses(Generating):
             schema=wanted.as_schema("text.format") if wanted else None,
         )
         messages, marked = self._messages()
-        return Request(
+        return Query(
             messages=messages,
             tools=[tool.as_tool() for tool in self.tools or ()] or None,
             options=options,

@@ -13,9 +13,9 @@ from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.config import parse_size
 from llamaprefix.errors import ConfigError
-from llamaprefix.serve.app import make_app
-from llamaprefix.serve.bodies import Prompted, Sampling
-from llamaprefix.serve.gate import GRACE_SECONDS, Rules
+from llamaprefix.serve.http.app import make_app
+from llamaprefix.serve.http.gate import GRACE_SECONDS, Rules
+from llamaprefix.serve.protocols.bodies import Prompted, Sampling
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
@@ -67,6 +67,7 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
     defaults = Defaults(
         alias=given.alias,
         chat_template=given.chat_template,
+        chat_format=given.llama.get("chat_format"),
         mmproj=given.mmproj,
         template_kwargs=given.chat_template_kwargs,
         sampling=given.sampling.sampling(),

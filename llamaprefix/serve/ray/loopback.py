@@ -12,7 +12,7 @@ import ray
 from ray._private import ray_constants
 from ray._private.node import Node
 
-from llamaprefix.serve.gate import is_loopback
+from llamaprefix.serve.http.gate import is_loopback
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ from typing import Any
 
 from llamaprefix.chat.events import Json
 from llamaprefix.serve.pins import name_of
+from llamaprefix.serve.query import Query
 from llamaprefix.serve.ray.calls import ask_all, unless_refused
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request
 from llamaprefix.serve.service import Action
 from llamaprefix.serve.tenants import Tenant
 
@@ -32,7 +32,7 @@ class ReplicatedPins:
             apart = contextvars.Context()  # or Ray would cancel its calls with this request
             self._welcoming = asyncio.create_task(self._keep_welcoming(), context=apart)
 
-    async def change(self, action: Action, tenant: Tenant, request: Request) -> Json:
+    async def change(self, action: Action, tenant: Tenant, request: Query) -> Json:
         """Pin, unpin or forget. It goes on to its end even if the client leaves."""
         replies = await asyncio.shield(self._change(action, tenant, request))
         return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
@@ -45,7 +45,7 @@ class ReplicatedPins:
         replies = list(map(unless_refused, await asyncio.shield(on_every_replica())))
         return {name: max(reply[name] for reply in replies) for name in replies[0]}
 
-    async def _change(self, action: Action, tenant: Tenant, request: Request) -> list[Any]:
+    async def _change(self, action: Action, tenant: Tenant, request: Query) -> list[Any]:
         async with self._lock:
             if action != "pin":
                 return await ask_all(self._replicas, "act", action, tenant, request, must=True)

@@ -15,10 +15,10 @@ from ray import serve
 from llamaprefix.cache.fingerprints import digest
 from llamaprefix.chat.events import Json
 from llamaprefix.report import Stats
-from llamaprefix.serve.activity import Overview
+from llamaprefix.serve.ops.activity import Overview
+from llamaprefix.serve.query import Query, Update
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.refusal import Refusal
-from llamaprefix.serve.request import Request, Update
 from llamaprefix.serve.service import Action, LocalService
 from llamaprefix.serve.settings import Settings
 from llamaprefix.serve.tenants import Tenant
@@ -33,8 +33,8 @@ class Replica:
         listen_like_the_node()
         if not any(ray.get_runtime_context().get_accelerator_ids().values()):
             os.environ |= dict.fromkeys(_VISIBLE_GPUS, "")  # Ray hides none from such an actor
-        self._llm = settings.load()
-        self._service = LocalService(self._llm, settings.tenants, settings.defaults)
+        self._model = settings.load()
+        self._service = LocalService(self._model, settings)
         self._name = serve.get_replica_context().replica_id.unique_id
         self._report: dict[str, Any] = {"serial": 0, "held": b""}
         self._is_changed = False
@@ -42,7 +42,7 @@ class Replica:
         self._is_new = True  # it has not been given the others' pins
 
     async def generate(
-        self, tenant: Tenant, request: Request, **routing: object
+        self, tenant: Tenant, request: Query, **routing: object
     ) -> AsyncIterator[Update | Refusal]:
         try:
             async with contextlib.aclosing(self._service.generate(tenant, request)) as replies:
@@ -55,7 +55,7 @@ class Replica:
             self._is_changed = True
 
     async def act(
-        self, action: Action, tenant: Tenant, request: Request, **routing: object
+        self, action: Action, tenant: Tenant, request: Query, **routing: object
     ) -> Json | Refusal:
         try:
             return await self._service.act(action, tenant, request)
@@ -72,16 +72,16 @@ class Replica:
         finally:
             self._is_changed = True
 
-    async def tokens(self, tenant: Tenant, request: Request) -> list[int] | Refusal:
+    async def tokens(self, tenant: Tenant, request: Query) -> list[int] | Refusal:
         try:
             return await self._service.tokens(tenant, request)
         except Refusal as refusal:
             return refusal
 
-    async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Request]]:
+    async def pins(self) -> tuple[bool, dict[tuple[Tenant, str], Query]]:
         return self._is_new, await asyncio.to_thread(self._service.pins.held)
 
-    async def welcome(self, pins: list[tuple[Tenant, Request]]) -> None:
+    async def welcome(self, pins: list[tuple[Tenant, Query]]) -> None:
         if self._is_new:
             for tenant, request in pins:
                 await self.act("pin", tenant, request)
@@ -95,14 +95,14 @@ class Replica:
 
     async def record_routing_stats(self) -> dict[str, Any]:
         """Ray passes a report on only if it differs from the last."""
-        if (self._is_changed or self._expires) and self._llm.prefix_cache is not None:
+        if (self._is_changed or self._expires) and self._model.is_cached:
             was_used, self._is_changed = self._is_changed, False
-            held = await asyncio.to_thread(digest, self._llm._prefix_frames.backend.manager)
+            held = await asyncio.to_thread(digest, self._model.manager)
             if (prints := array("Q", sorted(held)).tobytes()) != self._report["held"] or was_used:
                 self._report = {"serial": self._report["serial"] + 1, "held": prints}
         return self._report
 
     def __del__(self) -> None:
         """Ray calls it once the running requests have ended. Closing flushes to disk."""
-        if hasattr(self, "_llm"):
-            self._llm.close()
+        if hasattr(self, "_model"):
+            self._model.close()

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import threading
-from collections.abc import AsyncGenerator, Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import AsyncGenerator
+from functools import partial
+from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
 from llamaprefix.cache.fingerprints import route_of
-from llamaprefix.chat import pacing
 from llamaprefix.chat.events import Json
-from llamaprefix.chat.media import without_images
+from llamaprefix.chat.render.media import without_images
 from llamaprefix.chat.renderer import Renderer
 from llamaprefix.core.routing import Route
-from llamaprefix.dropin.vocabulary import Vocabulary
+from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.report import Stats
-from llamaprefix.serve.activity import Overview
+from llamaprefix.serve.ops.activity import Overview
+from llamaprefix.serve.query import Query, Said, Update
 from llamaprefix.serve.ray.calls import GONE, ask_all, unless_refused
 from llamaprefix.serve.ray.pins import ReplicatedPins
 from llamaprefix.serve.refusal import Refusal, refusing
-from llamaprefix.serve.request import Request, Said, Update
 from llamaprefix.serve.service import Action
 from llamaprefix.serve.settings import Settings
 from llamaprefix.serve.tenants import Tenant
-
-T = TypeVar("T")
+from llamaprefix.serve.workers import Workers
 
 _TRIES = 3
 
@@ -38,35 +34,22 @@ def _replica_died() -> Refusal:
     return Refusal(503, message, None, "replica_died")
 
 
-async def _in_a_thread(render: Callable[..., T], *args: Any) -> T:
-    """Cancelling it stops a template that is taking long."""
-    is_over = threading.Event()
-
-    def work() -> T:
-        pacing.cancel.set(is_over)
-        return render(*args)
-
-    try:
-        return await asyncio.to_thread(work)
-    finally:
-        is_over.set()
-
-
 class RayService:
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
-        self.model = settings.defaults.alias or Path(settings.model).stem
+        self.model = settings.name
         self._replicas: Any = replicas
         self._streams: Any = replicas.options(stream=True)
         self._settings = settings
-        self._vocabulary = Vocabulary(settings.model, settings.llama.get("chat_format"))
-        dialect = settings.defaults.handler().dialect(self._vocabulary, with_tools=True)
-        self.lack_of_tools = dialect.lack_of_tools
+        self._vocabulary = vocabulary = Vocabulary.from_file(settings.model)
+        prompter = settings.defaults.prompter(vocabulary, vocabulary.tokenize)
+        self.lack_of_tools = prompter.dialect(with_tools=True).lack_of_tools
+        self._workers = Workers()
         self._pins = ReplicatedPins(replicas)
 
-    async def generate(self, tenant: Tenant, request: Request) -> AsyncGenerator[Update, None]:
+    async def generate(self, tenant: Tenant, request: Query) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
         self._pins.start()
-        route, has_begun = await _in_a_thread(self._route, tenant, request), False
+        route, has_begun = await self._workers.render(partial(self._route, tenant, request)), False
         for _ in range(_TRIES):
             replies = self._streams.generate.remote(
                 tenant, request, route=route, stores=request.store
@@ -85,21 +68,24 @@ class RayService:
                 return
         raise _replica_died()
 
-    async def tokens(self, tenant: Tenant, request: Request) -> list[int]:
+    async def tokens(self, tenant: Tenant, request: Query) -> list[int]:
         if request.has_images:
             tokens: list[int] = unless_refused(await self._replicas.tokens.remote(tenant, request))
             return tokens
         whole = self._renderer(tenant, request).whole
         with refusing(request.prompt_field):
-            return await _in_a_thread(whole, request.prompt_of(0), request.tools)
+            return await self._workers.render(partial(whole, request.prompt_of(0), request.tools))
 
-    async def act(self, action: Action, tenant: Tenant, request: Request) -> Json:
+    async def act(self, action: Action, tenant: Tenant, request: Query) -> Json:
         self._pins.start()
         if action == "forget":
-            self._vocabulary.reader.forget(tenant.namespace(request.salt).__eq__)
+            self._vocabulary.forget(tenant.namespace(request.salt).__eq__)
         if action not in ("lookup", "warm"):
             return await self._pins.change(action, tenant, request)
-        route, stores = await _in_a_thread(self._route, tenant, request), action == "warm"
+        route, stores = (
+            await self._workers.render(partial(self._route, tenant, request)),
+            action == "warm",
+        )
         for _ in range(_TRIES):
             with contextlib.suppress(*GONE):
                 call = self._replicas.act.remote(
@@ -110,7 +96,7 @@ class RayService:
         raise _replica_died()
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
-        self._vocabulary.reader.forget(lambda namespace: tenant.salt(namespace) is not None)
+        self._vocabulary.forget(lambda namespace: tenant.salt(namespace) is not None)
         return await self._pins.clear(tenant, salt)
 
     async def stats(self) -> dict[str, Stats]:
@@ -119,17 +105,15 @@ class RayService:
     async def overviews(self, tenant: Tenant, *, text: bool) -> dict[str, Overview]:
         return dict(await ask_all(self._replicas, "overview", tenant, text))
 
-    def _renderer(self, tenant: Tenant, request: Request) -> Renderer:
+    def _renderer(self, tenant: Tenant, request: Query) -> Renderer:
         settings = self._settings
         may_remember = request.store and settings.cache.get("ttl") is None  # nothing sweeps here
-        return self._vocabulary.renderer(
-            settings.n_ctx,
-            tenant.namespace(request.salt) if may_remember else None,
-            trims=settings.cache.get("overflow") == "trim",
-            handler=settings.defaults.handler(request.options),
-        )
+        namespace = tenant.namespace(request.salt) if may_remember else None
+        tokenize = partial(self._vocabulary.tokenize, namespace=namespace)
+        prompter = settings.defaults.prompter(self._vocabulary, tokenize, request.options)
+        return Renderer(prompter, settings.n_ctx, trims=settings.cache.get("overflow") == "trim")
 
-    def _route(self, tenant: Tenant, request: Request) -> Route:
+    def _route(self, tenant: Tenant, request: Query) -> Route:
         renderer = self._renderer(tenant, request)
         chat = without_images(request.messages or ())
         with contextlib.suppress(Refusal), refusing(request.prompt_field):

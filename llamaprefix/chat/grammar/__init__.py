@@ -1,0 +1,1 @@
+"""From schemas and tools to a grammar that holds a reply to them."""

@@ -1,0 +1,1 @@
+"""From a reply's text to events, by a syntax that is learnt from the template."""

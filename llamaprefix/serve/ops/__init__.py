@@ -1,0 +1,1 @@
+"""What an operator sees: the page, the metrics and the log."""
