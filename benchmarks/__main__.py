@@ -35,6 +35,7 @@ from llamaprefix.testing import smollm2
 # Each yields, for each of its targets, whether it was met.
 _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "batching": batching.throughput,
+    "loop": loop.many_users,
     "parallel": batching.sizes,
     "lone": batching.lone_caller,
     "burst": batching.burst,
@@ -64,7 +65,7 @@ _OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
     "drafts-replay": lambda _, log, server: drafts.replay(log, server),
     "drafts-race": drafts.against_llama_server,
 }
-_OF_SERVER = {"loop": loop.many_users, "images": images.follow_ups}  # with llama-server, if given
+_OF_SERVER = {"loop-race": loop.against_llama_server, "images": images.follow_ups}
 _NAMES = (
     f"peers ({', '.join(peers.catalogue(Path()))}), "
     f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}; and gpu, if it is named"
@@ -102,7 +103,7 @@ def main(
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
     if shape is not None and shape not in SHAPES:
         raise typer.BadParameter(f"{shape!r} is no shape")
-    is_shaped = set(names) <= {*catalogue, "gpu"}  # then nothing is downloaded
+    is_shaped = set(names) <= {*catalogue, "gpu", "loop", "loop-race"}  # then nothing is downloaded
     setup = Setup(model=model or (apart(shaped_model, "toy") if is_shaped else apart(smollm2)))
     given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {

@@ -27,6 +27,7 @@ import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, OURS, Setup
 from benchmarks.lookahead import wait_for_lookahead
+from benchmarks.race import wait_for_quiet
 from benchmarks.script import SAMPLING, Script
 from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
@@ -190,9 +191,7 @@ def _over_http(port: int, chats: Chats) -> float:
     return seconds
 
 
-def _entrants(
-    stack: contextlib.ExitStack, setup: Setup, llama_server: Path | None
-) -> dict[str, Callable[[Chats], _Wave]]:
+def _entrants(stack: contextlib.ExitStack, setup: Setup) -> dict[str, Callable[[Chats], _Wave]]:
     def host(**cache: bool) -> Callable[..., Any]:
         spawn = multiprocessing.get_context("spawn")
         process = stack.enter_context(
@@ -200,12 +199,6 @@ def _entrants(
         )
         process.submit(_call, "decodes").result()
         return lambda *arguments: process.submit(_call, *arguments).result()
-
-    def peer(flash: bool) -> Callable[[Chats], _Wave]:
-        own = replace(setup, flash=flash, slots=_USERS, n_ctx=_N_CTX, budget=0)
-        server = Server(LLAMA_SERVER, llama_server, own, token_bytes=0)
-        stack.callback(server.close)
-        return lambda chats: _Wave(_over_http(server.port, chats), [])
 
     served = host(draft=True, lookahead=True)  # the server's defaults
     port = served("listen")
@@ -220,22 +213,55 @@ def _entrants(
         OURS: partial(host(), "in_process"),
         OUR_SERVER: over_http,
     }
-    for flash in (False, True) if llama_server else ():
-        entrants[f"{LLAMA_SERVER}, flash attention {'on' if flash else 'off'}"] = peer(flash)
     return entrants
 
 
-def many_users(setup: Setup, llama_server: Path | None) -> Iterator[bool]:
-    setup = replace(setup, model=shaped_model("toy"))
-    script, rng = Script(setup.model), random.Random(0)
+def _race(
+    entrants: dict[str, Callable[[Chats], _Wave]], model: Path, count: int
+) -> dict[str, list[_Wave]]:
+    script, rng = Script(model), random.Random(0)
+    waves: dict[str, list[_Wave]] = {name: [] for name in entrants}
+    for number in range(1 + count):
+        chats = [[script.message("user", (number, user), _QUESTION)] for user in range(_USERS)]
+        for name in rng.sample(list(entrants), len(entrants)):
+            wave = entrants[name](chats)
+            wait_for_quiet()
+            waves[name] += [wave] if number else []  # the first touches all memory
+    return waves
+
+
+def against_llama_server(setup: Setup, llama_server: Path | None) -> Iterator[bool]:
+    """Our server is a process on its defaults, with nothing timed inside it."""
+    setup = replace(setup, model=shaped_model("toy"), slots=_USERS, n_ctx=_N_CTX, budget=0)
     with contextlib.ExitStack() as stack:
-        entrants = _entrants(stack, setup, llama_server)
-        waves: dict[str, list[_Wave]] = {name: [] for name in entrants}
-        for number in range(1 + _WAVES):
-            chats = [[script.message("user", (number, user), _QUESTION)] for user in range(_USERS)]
-            for name in rng.sample(list(entrants), len(entrants)):
-                wave = entrants[name](chats)
-                waves[name] += [wave] if number else []  # the first touches all memory
+
+        def start(name: str, flash: bool) -> Callable[[Chats], _Wave]:
+            server = Server(name, llama_server, replace(setup, flash=flash), token_bytes=0)
+            stack.callback(server.close)
+            return lambda chats: _Wave(_over_http(server.port, chats), [])
+
+        peers = {
+            f"{LLAMA_SERVER}, flash attention {'on' if flash else 'off'}": start(
+                LLAMA_SERVER, flash
+            )
+            for flash in ((False, True) if llama_server else ())
+        }
+        waves = _race({OUR_SERVER: start(OUR_SERVER, True), **peers}, setup.model, 2 * _WAVES)
+    rows = (_row(name, each)[:2] for name, each in waves.items())
+    report.table(f"{_USERS} users at once, over HTTP", ["", "Tokens/s"], rows)
+    if best := min(peers, key=lambda name: sum(w.seconds for w in waves[name]), default=None):
+        ratios = [
+            b.seconds / a.seconds for a, b in zip(waves[OUR_SERVER], waves[best], strict=True)
+        ]
+        yield report.target(
+            f"Tokens a second, against {best}", median(ratios), 1.2, ratios, at_least=True
+        )
+
+
+def many_users(setup: Setup) -> Iterator[bool]:
+    setup = replace(setup, model=shaped_model("toy"))
+    with contextlib.ExitStack() as stack:
+        waves = _race(_entrants(stack, setup), setup.model, _WAVES)
     report.table(
         f"{_USERS} users at once",
         ["", "Tokens/s", "Outside `llama_decode`, µs a token", "Full steps"],
@@ -254,14 +280,8 @@ def _row(name: str, waves: list[_Wave]) -> list[object]:
 
 
 def _targets(waves: dict[str, list[_Wave]]) -> Iterator[bool]:
-    peers = [name for name in waves if name.startswith(LLAMA_SERVER)]
-    best = min(peers, key=lambda name: sum(wave.seconds for wave in waves[name]), default=None)
     for name, most in ((OURS, 1.25), (OUR_SERVER, 1.6)):
         ratios = [a.outside / b.outside for a, b in zip(waves[name], waves[_BARE], strict=True)]
         yield report.target(f"{name}, time outside, against {_BARE}", median(ratios), most, ratios)
         full = 100 * min(wave.full_steps for wave in waves[name])
         yield report.target(f"{name}, full steps, at worst", full, 90, at_least=True, unit="%")
-        if best is not None:
-            ratios = [b.seconds / a.seconds for a, b in zip(waves[name], waves[best], strict=True)]
-            what = f"{name}, tokens a second, against {best}"
-            yield report.target(what, median(ratios), 1.2, ratios, at_least=True)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from fastapi.testclient import TestClient
 
 from llamaprefix.testing import tiny_model
@@ -35,6 +36,7 @@ def test_questions_reuse_their_pinned_documents(tmp_path):
     assert len(reused) == 4 and min(reused) > 400 and "pinned" in result.stdout
 
 
+@pytest.mark.sweep
 def test_the_regression_test_passes_and_catches_a_clock(tmp_path):
     source = (EXAMPLES / "test_prompt_is_cacheable.py").read_text()
     (tmp_path / "test_good.py").write_text(source)

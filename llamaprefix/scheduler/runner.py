@@ -22,6 +22,7 @@ LOOKAHEAD_SECONDS = 0.03  # the same for a lookahead, and a request that arrives
 _LEAST_SECONDS = 1e-6  # a coarse clock may not tick during a decode
 MOST_STEPS = 32  # in a row without the scheduler
 _MOST_SHARED_STEPS = 16  # after which their cells are defragmented
+STREAM_SECONDS = 0.015  # where steps are quicker, a token may wait so long to go out with others
 RUN_AHEAD = 8  # outputs that a stream in a shared batch may get ahead of its reader
 
 
@@ -103,10 +104,10 @@ class Runner:
         drafter, following = self.drafter, list[Batch]()
         self.steps = 0
         self.deliver()
-        started = time.perf_counter()
+        started = delivered = time.perf_counter()
 
         def sample(logits: list[Logits]) -> list[Tokens]:
-            nonlocal started
+            nonlocal started, delivered
             drafter.note_decode(
                 plain, len(streams), max(time.perf_counter() - started, _LEAST_SECONDS)
             )
@@ -131,8 +132,11 @@ class Runner:
                 if chosen != [plain]:
                     following.extend(chosen)
                     return []
-            self.deliver()
-            started = time.perf_counter()
+            before, started = started, time.perf_counter()
+            next_chance = started + (started - before)
+            if next_chance - delivered > STREAM_SECONDS:
+                self.deliver()
+                started = delivered = time.perf_counter()
             return tokens
 
         for part in parts:

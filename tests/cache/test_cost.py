@@ -65,6 +65,7 @@ def test_streams_that_must_swap_at_every_token_decode_nothing_twice(load, kind):
 
 
 @pytest.mark.parametrize("kind", ["dense", "recurrent"])
+@pytest.mark.sweep
 def test_the_budget_holds_counting_everything(load, kind):
     budget = 1_500_000
     fixed, passing = 300_000, 500_000  # the table and the policy's sums; a request's own lists

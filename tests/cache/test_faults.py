@@ -17,6 +17,7 @@ A, B = text(0, 100) + text(1, 200), text(0, 100) + text(2, 50)
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("after", [False, True], ids=["before", "after"])
+@pytest.mark.sweep
 def test_an_interrupt_at_any_engine_call_reaches_the_caller_and_spoils_nothing(load, kind, after):
     llm = load(kind, n_batch=128)
     for nth in itertools.count():
@@ -37,6 +38,7 @@ def test_an_interrupt_at_any_engine_call_reaches_the_caller_and_spoils_nothing(l
 
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.sweep
 def test_an_interrupt_in_the_middle_of_bookkeeping_spoils_nothing(load, kind):
     llm, rng, interrupted = load(kind, {"ram": 450_000}), random.Random(0), 0
 
@@ -109,6 +111,7 @@ def test_an_aborted_decode_is_stocks_error_and_spoils_no_bystander(load, kind):
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("failing", [0, 1, 2, 7])
+@pytest.mark.sweep
 def test_a_failed_restore_under_eviction_is_a_miss(load, kind, failing, caplog):
     llm, rng, calls = (
         load(kind, {"ram": 500_000 if kind == "recurrent" else 1_000_000}, n_ctx=256),

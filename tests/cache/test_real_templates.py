@@ -27,6 +27,7 @@ pytestmark = pytest.mark.skipif(not FOLDER.is_dir(), reason="run scripts/templat
 
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("kind", ["dense", "swa", "qwen35"])
+@pytest.mark.sweep
 def test_only_the_last_reply_is_decoded_again(load, kind, name):
     llm = load(kind, template=(FOLDER / f"{name}.jinja").read_text("utf-8"), n_ctx=2048)
     chat, before = Chat(llm, 1), None

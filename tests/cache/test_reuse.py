@@ -142,6 +142,7 @@ def test_a_report_escapes_the_text_that_it_quotes(load):
 
 @pytest.mark.parametrize("kind", ["dense", "swa", "recurrent", "hybrid"])
 @pytest.mark.parametrize("ram", [0, 500 * TOKEN_BYTES])
+@pytest.mark.sweep
 def test_a_pinned_system_prompt_outlasts_any_traffic(load, kind, ram):
     llm, rules = load(kind, {"ram": ram}, n_ctx=512), system(words(0, 200))
     llm.prefix_cache.pin([rules])

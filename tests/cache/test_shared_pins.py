@@ -23,6 +23,7 @@ def test_only_the_instance_can_share(load):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_a_hundred_namespaces_decode_and_hold_it_once(load, tmp_path, kind, flash):
     llm, pin = load(kind, {"directory": tmp_path}, n_ctx=2048, flash_attn=flash), text(0, 1000)
     with Meter() as meter:

@@ -445,6 +445,7 @@ def run(kind, machine=Traffic, **options):
 
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sweep
 def test_any_traffic_equals_cold(kind, flash):
     run(kind, flash_attn=flash)
 
@@ -458,6 +459,7 @@ def test_any_traffic_equals_cold(kind, flash):
         ("swa", {"swa_full": False, "n_ubatch": 16}),
     ],
 )
+@pytest.mark.sweep
 def test_any_traffic_equals_cold_with_drafts_and_lookahead(kind, settings, monkeypatch):
     costing(monkeypatch, further_token=0.02)
     run(kind, cache={"draft": True, "lookahead": True}, **settings)
@@ -467,12 +469,14 @@ def test_any_traffic_equals_cold_with_drafts_and_lookahead(kind, settings, monke
 
 
 @pytest.mark.heals
+@pytest.mark.sweep
 def test_any_traffic_equals_cold_with_a_small_window_cache(flash):
     run("swa", flash_attn=flash, swa_full=False, n_ubatch=16)
 
 
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", ["dense", "swa", "hybrid"])
+@pytest.mark.sweep
 def test_any_traffic_equals_cold_with_quantised_state(kind):
     # Rounding to 8 bits magnifies noise: stock differs from itself by 0.014 across batch shapes.
     # One wrong token costs at least 0.09, and the test below allows no difference at all.
@@ -484,6 +488,7 @@ def test_any_traffic_equals_cold_with_quantised_state(kind):
     ("kind", "settings"),
     [*((kind, {}) for kind in MODELS), ("swa", {"type_k": Q8, "type_v": Q8})],
 )
+@pytest.mark.sweep
 def test_any_deterministic_traffic_equals_cold_bit_for_bit(kind, settings):
     run(kind, cache={"deterministic": True}, tolerance=0, **settings)
 
@@ -491,12 +496,14 @@ def test_any_deterministic_traffic_equals_cold_bit_for_bit(kind, settings):
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cache", [{"shift": True}, {"disk": "1MB"}], ids=["shift", "small"])
+@pytest.mark.sweep
 def test_any_traffic_equals_cold_across_restarts(kind, cache, tmp_path):
     run(kind, cache={"directory": tmp_path, **cache})
 
 
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
     cache = {"directory": tmp_path, "shift": kind == "dense"}
     run(kind, SharingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
@@ -505,6 +512,7 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
 
 @pytest.mark.heals
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_deleted_text_stays_gone_in_any_traffic(kind, tmp_path):
     cache = {"directory": tmp_path, "disk": "3MB", "draft": True}
     run(kind, DeletingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
@@ -552,6 +560,7 @@ def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
 
 
 @pytest.mark.heals
+@pytest.mark.sweep
 def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
     run("dense", cache={"shift": True}, flash_attn=flash)
 

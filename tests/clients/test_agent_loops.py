@@ -88,6 +88,7 @@ TOOLS = [dict(type="function", function=dict(name="weather", parameters=CITY))]
 
 
 @pytest.mark.parametrize("module", PROGRAMS)
+@pytest.mark.sweep
 def test_a_tool_loop_finishes_and_its_second_step_hits(module):
     optional(module, load=False)
     with serving("--no-lookahead", model=scripted_model({"": CALL, RESULT: ANSWER})) as server:

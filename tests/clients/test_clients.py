@@ -105,6 +105,7 @@ def test_guidance_drives_the_context_beside_the_cache_as_it_does_stocks(request,
 
 
 @pytest.mark.parametrize("module", PROGRAMS)
+@pytest.mark.sweep
 def test_two_interleaved_chats_hit(module, request):
     optional("sse_starlette" if module.startswith("llama_cpp") else module, load=False)
     command = [sys.executable, "-c", HARNESS.format(program=PROGRAMS[module]), tiny_model()]

@@ -196,6 +196,7 @@ def test_a_reply_is_its_bytes_up_to_the_first_stop_however_they_are_split():
 
 
 @ways
+@pytest.mark.sweep
 def test_a_late_token_is_no_more_work_than_an_early_one(load, way):
     """Work is counted as calls, and as the tokens that go through `detokenize`."""
     llm, counts, detokenized = load("recurrent", n_ctx=16384), [], []

@@ -100,6 +100,7 @@ def test_another_projector_finds_only_the_text_on_disk(tmp_path):
 
 
 @pytest.mark.parametrize("ram", ["2GiB", 600_000, 0])
+@pytest.mark.sweep
 def test_random_chats_of_large_and_small_images_equal_cold(kind, ram, flash, tmp_path):
     """The large ones cross blocks and pages, and the pool holds about two chats."""
     rng, chats = random.Random(kind), [[]]

@@ -168,6 +168,7 @@ def test_close_leaves_no_writer_for_the_interpreter_to_freeze(load, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["llm.close()", "", "sys.exit()"])
+@pytest.mark.sweep
 def test_a_script_exits_whatever_its_threads_are_doing(tmp_path, ending):
     body = f"""
 def work():

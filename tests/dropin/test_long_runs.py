@@ -58,6 +58,7 @@ def pre_tokenizers():
     return list({kind: name for name, kind in named}.values())
 
 
+@pytest.mark.sweep
 def test_no_pre_tokenizer_crashes_on_a_long_run(tmp_path):
     paths = [vocabulary(tmp_path, name) for name in pre_tokenizers()]
     ran = subprocess.run([sys.executable, "-c", PROGRAM, *paths], capture_output=True, text=True)

@@ -21,6 +21,7 @@ def assert_cold(llm, prompt, continuations, scores):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_questions_on_two_alternating_prefixes_decode_each_token_about_once(load, kind):
     llm, asked, distinct = load(kind), [], set()
     with Meter() as meter:

@@ -69,6 +69,7 @@ def assert_close(logits, expected, tolerance=TOLERANCE):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("in_a_worker", [False, True], ids=["main", "worker"])
+@pytest.mark.sweep
 def test_decoding_just_after_a_request_is_right_and_costs_the_cache_nothing(
     load, tmp_path, kind, in_a_worker
 ):

@@ -15,6 +15,7 @@ from tests.support import EOS, QUIET, WAIT, Recorder, ask, stock, text, user, wo
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("ram", [0, "1GiB"])
+@pytest.mark.sweep
 def test_eight_threads_each_get_their_own_answer(load, kind, ram, flash):
     llm = load(kind, {"ram": ram}, n_ctx=512, n_batch=64, flash_attn=flash)
 

@@ -41,6 +41,7 @@ def test_only_special_tokens_that_nothing_overlaps_are_cuts(vocabulary):
     assert safe_cuts(vocabulary._model.vocab) == expected
 
 
+@pytest.mark.sweep
 def test_a_growing_text_is_tokenized_as_by_stock(vocabulary):
     ours, rng, text = Vocabulary(vocabulary, Lifetime()), random.Random(0), b""
     parts = [*OVERLAPPING, "</s>", *"abxye<> \n", "ab"]

@@ -20,6 +20,7 @@ def test_by_default_it_is_stocks_error_and_the_cache_is_intact(load):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_with_trim_it_carries_on_and_most_turns_are_exact_hits(load, kind):
     chat, hits = Chat(load(kind, TRIM), 1, RULES), 0
     for _ in range(40):

@@ -13,6 +13,7 @@ PROMPT = text(0, 300) + text(1, 350)
 
 
 @pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.sweep
 def test_logits_are_bit_identical_on_a_miss_a_hit_a_restore_and_beside_others(load, kind):
     miss = Answer(load(kind, EXACT), PROMPT).recorder.rows
     llm = load(kind, EXACT, n_threads=2, n_threads_batch=2)

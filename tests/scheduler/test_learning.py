@@ -108,6 +108,7 @@ def test_chunks_come_back_to_their_size_after_a_stall(load, monkeypatch):
         assert loop.step(2)[-1] == (1, 512)
 
 
+@pytest.mark.sweep
 def test_the_life_tables_count_exactly_past_their_horizon():
     policy, rng = Policy(), np.random.default_rng(0)
     chats = [rng.integers(1000, size=300, dtype=np.int32) for _ in range(50)]

@@ -45,6 +45,7 @@ def one_request(llm, number):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_every_answer_is_cold_and_memory_is_flat(load, kind, monkeypatch):
     monkeypatch.setattr(scheduler, "TURN_SECONDS", 0.02)  # so that turns end, on so quick a model
     flash = kind in ("dense", "recurrent")

@@ -52,12 +52,14 @@ def cached(client, content, max_tokens=2):
     return last.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.sweep
 def test_the_server_joins_it(address):
     with serving("--replicas", 2, "--ray-address", address) as server:
         assert [cached(server.client(), "a" * 100) for _ in range(2)] == [0, 118]
         assert server.send("/cache/picture")[1].count("Replica ") == 2
 
 
+@pytest.mark.sweep
 def test_serve_run_deploys_the_example_config_and_it_scales(address, request, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

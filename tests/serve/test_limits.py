@@ -114,6 +114,7 @@ def test_a_long_run_is_refused_only_for_its_length(server, run):
     assert server.send("/tokenize", {"prompt": run * 100_000})[1]["count"] == 100_000
 
 
+@pytest.mark.sweep
 def test_a_seeded_fuzzer_finds_no_crash_hang_or_500():
     totals = fuzz.run(seed=0, count=600)
     assert totals[200] > 100 and totals[400] > 100 and totals["logs read"] > 100

@@ -181,6 +181,7 @@ def test_a_bad_option_is_one_line(options, cause, monkeypatch):
     assert result.exit_code == 1 and cause in result.stderr
 
 
+@pytest.mark.sweep
 def test_schemathesis_finds_no_server_error(tmp_path):
     with serving("--n-ctx", 256) as server:
         command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]

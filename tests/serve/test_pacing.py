@@ -35,6 +35,7 @@ CUBIC = """{% for a in messages %}{% for b in messages %}{% for c in messages %}
 @needs_templates
 @pytest.mark.parametrize("name", ["Cohere2MoE", "google-gemma-4-31B-it"])
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.sweep
 def test_a_chat_that_cannot_fit_is_refused_without_being_rendered_whole(monkeypatch, name, kind):
     finished, fill = [], JinjaFormat.__call__
 

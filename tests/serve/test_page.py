@@ -24,6 +24,7 @@ def page():
         browser.close()
 
 
+@pytest.mark.sweep
 def test_the_page_follows_the_cache_and_shows_a_key_only_its_own(page):
     expect = optional("playwright.sync_api").expect
     expect.set_options(timeout=1000 * WAIT)
@@ -54,6 +55,7 @@ def test_the_same_picture_comes_as_text_but_only_to_localhost_without_a_key():
         assert server.send("/cache/picture", headers={"Host": "example.test"})[0] == 403
 
 
+@pytest.mark.sweep
 def test_the_operator_sees_it_all_at_a_glance_on_a_narrow_screen(page, tmp_path):
     expect = optional("playwright.sync_api").expect
     expect.set_options(timeout=1000 * WAIT)
@@ -83,6 +85,7 @@ def test_the_operator_sees_it_all_at_a_glance_on_a_narrow_screen(page, tmp_path)
         expect(page.locator("#recent")).to_contain_text("over 0 requests")
 
 
+@pytest.mark.sweep
 def test_the_page_says_when_the_key_is_wrong_or_the_server_hangs(page):
     expect = optional("playwright.sync_api").expect
     expect.set_options(timeout=1000 * WAIT)

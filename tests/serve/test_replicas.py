@@ -51,6 +51,7 @@ def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
 
 
+@pytest.mark.sweep
 def test_chats_spread_over_the_replicas_and_each_returns_to_its_own(server):
     client, before = server.client("red"), by_replica(server, "entries")
     chats = [[RULES, user(words(seed, 300))] for seed in range(1, 11)]
@@ -133,6 +134,7 @@ def replica_processes(server, psutil):
                 yield process
 
 
+@pytest.mark.sweep
 def test_when_a_replica_dies_its_stream_says_so_and_its_chats_are_restored(server, psutil):
     client, pinned = server.client("red"), {"prompt": words(22, 100)}
     chats = [[user(words(seed, 500))] for seed in range(30, 36)]
@@ -158,6 +160,7 @@ def test_when_a_replica_dies_its_stream_says_so_and_its_chats_are_restored(serve
     until(lambda: server.send("/cache/picture", key="red")[1].count(", pinned") == 2)
 
 
+@pytest.mark.sweep
 def test_with_every_replica_dead_a_request_waits_and_a_forget_is_refused(server, psutil):
     victims = list(replica_processes(server, psutil))
     for victim in victims:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import llamaprefix
+from llamaprefix.scheduler import runner
 from llamaprefix.testing import KINDS, tiny_model
 from tests.serve.scripted import cached, routes
 from tests.support import EOS, TOLERANCE, Stock, stock, text, until, user, words, wrapped
@@ -45,7 +46,8 @@ def test_streams_have_no_threads_and_the_loops_thread_outlives_them():
     until(lambda: not decoders.copy().pop().is_alive())
 
 
-def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours():
+def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch):
+    monkeypatch.setattr(runner, "STREAM_SECONDS", 0)  # as on a model with slower steps
     calls, root = [0], str(Path(llamaprefix.__file__).parent)
 
     def count(frame, event, argument):

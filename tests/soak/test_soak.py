@@ -6,6 +6,7 @@ from tests.soak.run import KINDS, drifting, soak
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_a_short_soak_fails_no_request(kind):
     totals, _ = soak(kind, 6000, seed=1)
     assert totals["operations"] >= 6000 and totals["generations"] > 300

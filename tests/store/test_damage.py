@@ -56,6 +56,7 @@ def truncate(path, rng):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_damage_to_any_file_of_state_is_a_logged_miss(trials, folder, kind, caplog):
     rng = random.Random(0)
 
@@ -80,6 +81,7 @@ def test_damage_to_any_file_of_state_is_a_logged_miss(trials, folder, kind, capl
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.sweep
 def test_damage_to_the_index_is_a_logged_miss(trials, folder, kind, caplog):
     rng, index = random.Random(0), folder / "index.sqlite3"
 
@@ -93,6 +95,7 @@ def test_damage_to_the_index_is_a_logged_miss(trials, folder, kind, caplog):
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.sweep
 def test_any_value_in_any_column_of_the_index_is_survived(trials, folder, kind):
     rng = random.Random(0)
 

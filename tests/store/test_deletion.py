@@ -95,6 +95,7 @@ def test_a_tenant_is_deleted_and_what_does_not_say_whose_it_is_is_reported(start
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sweep
 def test_state_expires_in_every_tier_with_no_request_to_prompt_it(start, folder, kind):
     llm = start(kind, {"ttl": 2, "draft": True})
     ann, pin = llm.with_cache(namespace="ann"), text(3, 50)

@@ -43,6 +43,7 @@ def assert_sound(directory):
 
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
+@pytest.mark.sweep
 def test_a_killed_writer_loses_nothing_that_flush_confirmed(kind, tmp_path):
     rng, confirmed = random.Random(0), []
     for moment in range(50):
@@ -80,6 +81,7 @@ def share_the_work(kind, directory, worker, barrier, budget):
 
 @pytest.mark.parametrize("kind", ["dense", "hybrid"])
 @pytest.mark.parametrize("budget", [10**9, 900_000])
+@pytest.mark.sweep
 def test_four_processes_see_each_others_work_within_one_budget(kind, budget, tmp_path):
     barrier = PROCESSES.Barrier(4)
     workers = [

@@ -108,6 +108,7 @@ def test_a_reader_that_waited_in_vain_does_not_wait_again(start, folder, monkeyp
     assert patience == [0.5, 0, 0, 0, 0.5]
 
 
+@pytest.mark.sweep
 def test_a_late_turn_costs_the_index_and_the_template_about_what_an_early_one_did(
     start, monkeypatch
 ):
