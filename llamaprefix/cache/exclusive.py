@@ -96,6 +96,8 @@ class ExclusiveAccess:
 
         def arrange(executor: Executor) -> bool:
             branch = handle.resident()
+            if self._manager.external is None:
+                executor.engine.hand_over()
             if is_shared() or self._manager.external is not None:
                 return True
             if length > (branch.length if branch else 0):

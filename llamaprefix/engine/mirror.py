@@ -105,6 +105,9 @@ class MirroredEngine(Engine):
     def decode_in_mirror(self, runs: Sequence[Run]) -> list[Logits]:
         count = len(runs[0].tokens)
         if len(runs) > min(self.mirror.streams, TILE // count):
+            for run in runs if len(runs) <= self.mirror.streams else ():
+                if run.seq not in self._copies:  # now, so that none pushes out another
+                    self._start_copy(run.seq, runs)
             return [self.decode_in_mirror([run])[0].copy() for run in runs]
         there = []
         for seq, position, tokens, rows, _ in runs:
@@ -241,7 +244,8 @@ class MirroredEngine(Engine):
         if is_barred or count >= TILE or total < LEAST_CELLS * len(runs):
             return False
         if count >= PAYING_TOKENS:
-            return True
+            # A draft must keep its copy until it is verified: the pool would get too late a window.
+            return len(runs) <= self.mirror.streams or runs[0].rows < count
         n_recent = 0
         for last, _ in self._recent.values():
             n_recent += now - last <= _RECENT

@@ -42,8 +42,10 @@ class Ticket:
     def _take(self, output: Output) -> None:
         if output.status is Status.PREFETCHING or isinstance(output.error, StateError):
             self._workers.submit(self._resume, output.error)
-        else:
-            self._sink(output)
+            return
+        if output.status is Status.FINISHED:  # so that no cycle keeps its tokens and images
+            self.request.send = self.request.outputs.put
+        self._sink(output)
 
     def _resume(self, error: BaseException | None) -> None:
         loop, request = self._loop, self.request
@@ -59,4 +61,5 @@ class Ticket:
             loop.submit(request)
         except (Exception, Cancelled) as failure:
             self.close()
+            request.send = request.outputs.put
             self._sink(Output(Status.FINISHED, request.n_computed, request.tokens, error=failure))

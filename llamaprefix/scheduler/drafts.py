@@ -48,10 +48,14 @@ class Drafter:
             batches += self._guessed_batches(others)
         added = sum(len(requests) * length for requests, length in batches)
         state = self._manager.state
-        fits = added == len(streams) or all(
+        if added == len(streams):
+            return batches
+        fits = all(
             (branch := request.handle.resident()) and state.has_room(branch, added + reserved)
             for request in streams
         )
+        n_ctx = self._manager.n_ctx  # padding can pass it, though no request does
+        fits = fits and all(r.n_computed + length <= n_ctx for rs, length in batches for r in rs)
         return batches if fits else [Batch(streams, 1)]
 
     def note_decode(self, batch: Batch, kept: int, seconds: float) -> None:

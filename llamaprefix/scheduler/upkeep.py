@@ -94,6 +94,11 @@ def prepare(loop: EngineLoop) -> None:
     _mend_pins(loop)
 
 
+def is_due(manager: KVCacheManager) -> bool:
+    """Whether `prepare` would take long."""
+    return manager.has_lost_pins() or bool(manager.weights and manager.weights.have_changed())
+
+
 def _mend_pins(loop: EngineLoop) -> None:
     """Decode again the pinned prefixes that a fault, or external state, has pushed out."""
     manager = loop.manager

@@ -18,6 +18,7 @@ from llamaprefix.model.prefix_cache import PrefixCache
 from llamaprefix.model.replies import usage_of
 from llamaprefix.model.ticket import Ticket
 from llamaprefix.report import Report
+from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.request import Output, Status
 from llamaprefix.serve.preparing import Prepared, Preparer
 from llamaprefix.serve.query import Accepted, Progress, Query, Said, Update
@@ -59,7 +60,8 @@ class Choice:
         request, index, outputs = self._request, self._index, self._outputs
         try:
             with refusing(request.prompt_field):
-                await self._workers.render(self._prepare, is_heavy=request.is_heavy)
+                is_heavy = request.is_heavy or upkeep.is_due(self._model.manager)
+                await self._workers.render(self._prepare, is_heavy=is_heavy)
                 yield Accepted()
                 if request.echo or self._only_reads:
                     async with scoring:
@@ -79,7 +81,7 @@ class Choice:
                         texts += output.texts
                     if output.error is not None:
                         raise output.error
-                    if output.n_computed < n_prompt:
+                    if output.n_computed < n_prompt and not texts:
                         yield Progress(output.n_computed, n_prompt)
                         continue
                     events = parser.feed(texts)

@@ -33,6 +33,7 @@ from tests.support import (
     ask,
     batches,
     cold,
+    costing,
     needs_free_idle_cells,
     text,
     wrapped,
@@ -170,6 +171,33 @@ def test_more_chats_at_once_than_the_mirror_holds_stay_in_the_pool(served):
     with kernels(llm) as seen:
         step_together(engine_of(llm), texts, range(300, 320))
     assert seen == [(5, True)] * 20
+
+
+@pytest.mark.parametrize("n_chats", [3, 5], ids=["they fit the mirror", "more"])
+def test_long_drafts_that_are_rejected_leave_every_window_whole(served, n_chats):
+    llm, texts = served("swa", {"parallel": 8}), [text(n, 340) for n in range(7)]
+    engine = engine_of(llm)
+
+    def run(seq, start, stop, rows=1):
+        return Run(seq, start, np.array(texts[seq][start:stop], np.int32), rows)
+
+    for seq in range(7):
+        engine.decode([run(seq, 0, 270)])
+        engine.decode([run(seq, 270, 300)])  # so the mirror is full of the last four
+    engine.decode([run(seq, 300, 324, rows=24) for seq in range(n_chats)])
+    assert all(engine.seq_rm(seq, 301) for seq in range(n_chats))
+    for seq in range(n_chats):
+        (row,) = engine.decode([run(seq, 301, 302)])
+        assert np.abs(row[0] - cold(llm, texts[seq])[301]).max() <= TOLERANCE
+
+
+@pytest.mark.parametrize("length", range(200, 232, 4))
+def test_a_drafted_reply_may_fill_the_context(served, monkeypatch, length):
+    costing(monkeypatch, further_token=0.001)
+    llm = served(cache={"draft": True}, n_ctx=512)
+    reply = llm(text(1, length), max_tokens=None, temperature=0, logit_bias={65: 100})
+    assert reply["usage"]["total_tokens"] == 512
+    assert reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"] > 200
 
 
 def test_code_on_the_context_finds_its_logits_and_its_adapter_is_never_left_out(served):

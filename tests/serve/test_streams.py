@@ -1,6 +1,7 @@
 """What a running request costs the server: no thread, and few calls for a token."""
 
 import contextlib
+import gc
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import pytest
 
 import llamaprefix
 from llamaprefix.scheduler import runner
+from llamaprefix.scheduler.request import Request
 from llamaprefix.testing import KINDS, tiny_model
 from tests.serve.scripted import cached, routes
 from tests.support import EOS, TOLERANCE, Stock, stock, text, until, user, words, wrapped
@@ -72,6 +74,23 @@ def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch)
         server.model.observers.clear()
         calls_for(0, 10)
         assert 20 < (calls_for(1, 330) - calls_for(2, 10)) / 320 <= 40
+
+
+def test_a_finished_request_is_freed_without_the_garbage_collector():
+    def count():
+        return sum(type(each) is Request for each in gc.get_objects())
+
+    with routes(tiny_model(), {"lookahead": False}) as server:
+        server.model.observers.clear()
+        gc.collect()
+        gc.disable()
+        try:
+            before = count()
+            for seed in range(8):
+                server.chat([user(words(seed, 9))], max_tokens=3)
+            assert count() - before <= 2
+        finally:
+            gc.enable()
 
 
 @pytest.mark.parametrize("kind", KINDS)
