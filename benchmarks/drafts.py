@@ -24,7 +24,7 @@ from benchmarks.servers import Server
 from benchmarks.shaped import shaped_model
 from llamaprefix.core.ngrams import LONGEST_MATCH, Guess, Guesser, History
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.scheduler.drafts import LONGEST_DRAFT
 from llamaprefix.testing.prose import EDITS

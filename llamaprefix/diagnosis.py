@@ -67,8 +67,8 @@ class Diagnosis:
         return _WORDS.get(self.cause, ("", ""))[1].format(budget=self.budget)
 
     @property
-    def _because(self) -> str:
-        """This quotes nothing of the prompt."""
+    def because(self) -> str:
+        """The cause in words. It quotes nothing of the prompt."""
         where = "" if self.message is None else f"in message {self.message} ({self.role!r}), "
         return where + _WORDS[self.cause][0].format(budget=self.budget)
 
@@ -80,4 +80,4 @@ class Diagnosis:
             quotes = (
                 f" The prompt has {self.prompt_text!r} where the cache has {self.cached_text!r}."
             )
-        return f"Lost {self.lost_tokens:,} tokens: {self._because}.{quotes} {self.cure}"
+        return f"Lost {self.lost_tokens:,} tokens: {self.because}.{quotes} {self.cure}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
 from llamaprefix.diagnosis import Diagnosis
 from llamaprefix.errors import StateError
@@ -57,12 +57,13 @@ class _Diagnosable:
             raise StateError("a copy of a report can't be diagnosed; ask the original")
         return self._diagnose()
 
-    def _diagnosed_by(self, diagnose: Callable[[], Diagnosis]) -> Self:
-        object.__setattr__(self, "_diagnose", diagnose)
-        return self
-
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
+
+
+def with_diagnosis(report: Report, diagnose: Callable[[], Diagnosis]) -> Report:
+    object.__setattr__(report, "_diagnose", diagnose)
+    return report
 
 
 @dataclass(frozen=True, kw_only=True)

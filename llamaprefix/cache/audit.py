@@ -11,7 +11,7 @@ from llamaprefix.core import images
 from llamaprefix.core.sharing import SHARED, graft_key
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, Span
 from llamaprefix.core.state import CacheState
-from llamaprefix.engine.context import Engine
+from llamaprefix.engine.protocol import Engine
 from llamaprefix.errors import ConsistencyError
 
 

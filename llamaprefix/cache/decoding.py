@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Image
+from llamaprefix.engine.protocol import Logits
 
 NextTokens = Callable[[list[Logits]], list[Tokens]]
 

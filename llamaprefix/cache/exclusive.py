@@ -14,7 +14,7 @@ from llamaprefix.cache.manager import DISOWNED, ExternalState, KVCacheManager
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.errors import StateError
 
 

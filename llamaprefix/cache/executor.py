@@ -23,7 +23,8 @@ from llamaprefix.core.span import (
 from llamaprefix.core.stored import Blobs, DamagedPiece
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import NO_ROWS, Engine, Logits
+from llamaprefix.engine.context import NO_ROWS
+from llamaprefix.engine.protocol import Engine, Logits
 from llamaprefix.engine.saved import first_cells
 from llamaprefix.errors import StateError
 from llamaprefix.store.ram import RamTier

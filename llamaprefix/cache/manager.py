@@ -31,7 +31,7 @@ from llamaprefix.core.span import SPAN_BYTES, Blob, Span
 from llamaprefix.core.state import CacheState, Pool
 from llamaprefix.core.stored import NOTHING_STORED, Blobs
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.engine.protocol import Engine, Logits
 from llamaprefix.errors import ClosedError, ConsistencyError, EngineError
 from llamaprefix.faults import log_fault
 from llamaprefix.insight.causes import Reader

@@ -21,7 +21,7 @@ from llamaprefix.core.tokens import NO_TOKENS, Tokens
 from llamaprefix.faults import log_fault
 from llamaprefix.insight.causes import Evidence, Reader, diagnose
 from llamaprefix.insight.places import Chat
-from llamaprefix.report import Reason, Report
+from llamaprefix.report import Reason, Report, with_diagnosis
 
 _TOKENS_BEFORE, _TOKENS_AFTER = 8, 16
 _DATED_REQUESTS = 1024
@@ -49,7 +49,7 @@ class Findings:
     def for_user(self, chat: Chat, **seconds: float) -> Report:
         report = _in_cells(self.report, self.evidence.prompt)
         report = replace(report, dropped_messages=chat.dropped, **seconds)  # type: ignore[arg-type]
-        return report._diagnosed_by(partial(diagnose, self.report, self.evidence, chat))
+        return with_diagnosis(report, partial(diagnose, self.report, self.evidence, chat))
 
 
 class Reporter:

@@ -99,7 +99,7 @@ def _print(findings: Findings) -> None:
         lines += [
             "",
             f"{number}. {finding.lost_tokens:,} tokens lost in {_requests(finding.requests)}: "
-            f"{example._because}.",
+            f"{example.because}.",
             f"   Worst:  {printable(finding.place)}",
         ]
         if example.cached_text:

@@ -19,8 +19,8 @@ from llamaprefix.dropin.frames import Frames, Phase
 from llamaprefix.dropin.rendering import HandlerFormatter, PrompterHandler
 from llamaprefix.dropin.uncached import OneAtATime
 from llamaprefix.dropin.vision import VisionHandler, is_upstreams
-from llamaprefix.engine.context import Logits
 from llamaprefix.engine.lifetime import Lifetime
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.upstream import LlamaContext, LlamaModel
 from llamaprefix.errors import ClosedError
 from llamaprefix.model.loading import LoadingLlama

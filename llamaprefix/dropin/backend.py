@@ -17,15 +17,15 @@ from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.diagnosis import Diagnosis
 from llamaprefix.dropin.call import Call, Origin, Scores
-from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Images
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.validation import as_tokens
 from llamaprefix.errors import Cancelled, ContextOverflow, StateError
 from llamaprefix.model.model import Model, Sampling
 from llamaprefix.model.options import Options
-from llamaprefix.report import Reason, Report
+from llamaprefix.report import Reason, Report, with_diagnosis
 from llamaprefix.scheduler import upkeep
-from llamaprefix.scheduler.request import Request, Status
+from llamaprefix.scheduler.request import Params, Request, Status
 
 DraftModel = Callable[[Tokens], Any]
 
@@ -125,14 +125,22 @@ class Backend:
         """Have the loop generate a reply, and yield its chunks."""
         self.reset(call)
         call.scores.known[:] = False
-        options, on_progress = call.options, call.options.on_progress
-        prompt = _prompt_of(call, len(tokens))
-        request = self.model.request(call.handle, tokens, call.images, prompt, sampling, call.chat)
-        request.cancel, request.runs_ahead = options.cancel, options.runs_ahead
-        request.streams, request.reports_progress = streams, on_progress is not None
-        request.drafts_in_caller = draft_model is not None and self.manager.state.pool.rollback > 0
-        if not request.drafts_in_caller:
+        on_progress = call.options.on_progress
+        if not self.manager.state.pool.rollback:
             draft_model = None
+        request = self.model.request(
+            call.handle,
+            tokens,
+            call.images,
+            _prompt_of(call, len(tokens)),
+            sampling,
+            call.chat,
+            streams=streams,
+            runs_ahead=call.options.runs_ahead,
+            on_progress=on_progress,
+            cancel=call.options.cancel,
+            drafts_in_caller=draft_model is not None,
+        )
         with contextlib.closing(self.loop.run(request)) as outputs:
             for output in outputs:
                 if call.report is None and on_progress is not None:
@@ -146,11 +154,8 @@ class Backend:
                 yield from output.texts
                 if draft_model and output.status is Status.PAUSED and request.room_to_draft:
                     request.guess = self._ask(draft_model, output.tokens)
-        call.logits, call.n_drafted, call.n_accepted = (
-            request.logits,
-            request.n_drafted,
-            request.n_accepted,
-        )
+        call.logits = request.logits
+        call.n_drafted, call.n_accepted = request.n_drafted, request.n_accepted
 
     def logits(self, call: Call, index: int) -> Logits:
         """Row `index` of the last `eval`, counted from its end as `llama_sampler_sample` does."""
@@ -176,11 +181,10 @@ class Backend:
         call.scores.align(call.input_ids[: max(call.evaluated, call.n_tokens)], 0)
         if len(missing := call.scores.missing(start, min(stop, call.evaluated))):
             tokens = call.input_ids[: missing[-1] + 1]
-            handle, limit = self.handle_beside(call), int(missing[0])
-            request = Request(handle=handle, tokens=tokens, limit=limit, on_rows=call.scores.write)
-            request.images = call.images
+            handle = self.handle_beside(call)
+            params = Params(images=call.images, on_rows=call.scores.write)
             try:
-                self.loop.evaluate(request)
+                self.loop.evaluate(Request(handle, tokens, int(missing[0]), params))
             finally:
                 self.loop.release(handle)
 
@@ -245,31 +249,44 @@ class Backend:
         self._decoded_uncached = self._decoded_uncached + len(prompt) - shared if stays else 0
         return stays
 
-    def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
-        request = Request(
-            handle=call.handle,
-            tokens=call.input_ids[:stop],
+    def _request(self, call: Call, start: int, stop: int, *, announce: bool) -> Request:
+        """For the tokens of [start, stop). A generation with hooks keeps one for all its reply."""
+        paused, call.paused = call.paused, None
+        goes_on = paused and paused.handle is call.handle and paused.n_computed == start
+        if paused and goes_on and stop == start + 1:
+            paused.append(call.input_ids.item(start))
+            paused.limit = start
+            return paused
+        shows_progress = announce and (call.opens_generation or not call.running)
+        params = Params(
             images=call.images,
-            limit=stop - 1 if call.options.reuse else start,
-            n_computed=start,
+            prompt=_prompt_of(call, stop) if announce and start == 0 else None,
+            on_progress=call.options.on_progress if shows_progress else None,
+            on_rows=call.scores.write if self._logits_all else None,
             cancel=call.options.cancel,
         )
-        if announce and start == 0:
-            request.prompt = _prompt_of(call, stop)
-            if call.external is None:
-                upkeep.prepare(self.loop)
+        limit = stop - 1 if call.options.reuse else start
+        return Request(call.handle, call.input_ids[:stop], limit, params, start, self.n_ctx - stop)
+
+    def _evaluate(self, call: Call, start: int, stop: int, *, announce: bool = True) -> None:
+        request = self._request(call, start, stop, announce=announce)
+        if request.params.prompt and call.external is None:
+            upkeep.prepare(self.loop)
         if self._logits_all:
             self._ask_for_rows(call, request)
+
         report = None
         if call.external is None:
-            shows_progress = announce and (call.opens_generation or not call.running)
-            self.loop.evaluate(request, call.options.on_progress if shows_progress else None)
+            self.loop.evaluate(request)
             report = request.report(call.chat) if request.findings else None
+            params = request.params
+            if call.running and not (params.prompt or params.on_progress):
+                call.paused = request
         else:
             if request.is_cancelled:
                 raise Cancelled
             request.logits = self.exclusive.evaluate(
-                call.external, request.tokens, start, request.on_rows
+                call.external, request.tokens, start, request.params.on_rows
             )
             if call.opens_generation and call.origin is Origin.LOADED:
                 report = _of_loaded_state(call, start, stop)
@@ -301,7 +318,6 @@ class Backend:
         if scores.handed_out:
             scores.known[start:] = False
         scores.align(request.tokens, start)
-        request.on_rows = scores.write
         if not call.opens_generation or call.echoes:
             request.limit = int(scores.missing(start, stop).min(initial=request.limit))
 
@@ -319,7 +335,7 @@ def _of_loaded_state(call: Call, reused: int, length: int) -> Report:
         reason=Reason.EXTENDED,
         dropped_messages=call.chat.dropped,
     )
-    return report._diagnosed_by(Diagnosis)
+    return with_diagnosis(report, Diagnosis)
 
 
 def _copy_tokens(source: Call, target: Call) -> None:

@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from llamaprefix.cache.manager import ExternalState
 from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.tokens import NO_TOKENS, Tokens, common_prefix
-from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Images
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.insight.places import Chat
 from llamaprefix.model.options import Options
 from llamaprefix.report import Report
 from llamaprefix.scheduler.reply import Reply
+from llamaprefix.scheduler.request import Request
 
 
 class Scores:
@@ -81,6 +82,7 @@ class Call:
     images: Images = field(default_factory=dict)  # that `input_ids` has
     evaluated: int = 0  # how far `input_ids` is known to be what was evaluated
     logits: Logits | None = None  # of the token before `evaluated`
+    paused: Request | None = None  # that evaluated the last token, and can take the next
     running: bool = False  # a call or a stream is at work on it
     thread: int = 0  # that last advanced it, once the context has been handed out
     opens_generation: bool = False  # the next `eval` is a prompt, read at its last token only

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from llama_cpp import llama_cpp as api
-from numpy.typing import NDArray
 
 from llamaprefix.core.cells import MAX_SEQUENCES
 from llamaprefix.core.memory import Dense, Memory, WholeSequences
@@ -19,11 +18,11 @@ from llamaprefix.engine import layout
 from llamaprefix.engine.batch import BatchBuffer, Run, pointer
 from llamaprefix.engine.kinds import recognise
 from llamaprefix.engine.projector import Image
+from llamaprefix.engine.protocol import Logits, Room
 from llamaprefix.engine.signature import Signature
 from llamaprefix.engine.watch import ContextWatch
 from llamaprefix.errors import EngineError, StateError
 
-Logits = NDArray[np.float32]
 NO_ROWS: Logits = np.empty((0, 0), np.float32)
 
 TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
@@ -40,15 +39,13 @@ def _view(address: int, rows: int, columns: int) -> Logits:
     return np.ndarray((rows, columns), np.float32, memoryview(floats))
 
 
-class Engine:
-    """The calls to llama.cpp's memory, decode and state functions, for one context.
+class LlamaEngine:
+    """The `Engine` that calls llama.cpp's memory, decode and state functions, for one context.
 
-    It owns the batch and the last sequence id, which is scratch and is empty between calls. Its
-    positions are llama.cpp's, which images set apart from indices into tokens. It is
-    not thread-safe: once the model is loaded, only the manager's operations call it.
+    It owns the batch and the last sequence id, which is scratch and is empty between calls.
     """
 
-    signature: Signature  # of the weights as they were loaded; the proof at load sets it
+    signature: Signature  # the proof at load sets it
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         self._ctx = ctx
@@ -200,9 +197,7 @@ class Engine:
         api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
         self._take_scratch(seq, -1)
 
-    def save_block(
-        self, seq: int, start: int, stop: int, room: Callable[[int], bool]
-    ) -> Blob | None:
+    def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
         """The attention state of [start, stop), if `room` grants its size."""
         if not self._has_attention:
             return np.empty(0, np.uint8) if room(0) else None
@@ -227,7 +222,7 @@ class Engine:
             self._write(self._scratch, blob, _WHOLE)
             self._take_scratch(seq, stop)
 
-    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+    def save_checkpoint(self, seq: int, room: Room) -> Blob | None:
         size = self._size(seq, _PARTIAL)
         return self._read(seq, _PARTIAL, size) if room(size) else None
 
@@ -295,7 +290,7 @@ class Engine:
             raise StateError("llama.cpp refused to restore saved state")
 
 
-class WholeSequenceEngine(Engine):
+class WholeSequenceEngine(LlamaEngine):
     """For any other memory. It has one sequence, which it saves, loads and removes only whole.
 
     It never calls `seq_cp`, so it needs no scratch sequence and runs on stock's settings.
@@ -316,7 +311,7 @@ class WholeSequenceEngine(Engine):
         """A checkpoint is loaded next, and brings all."""
         self.remove(seq)
 
-    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+    def save_checkpoint(self, seq: int, room: Room) -> Blob | None:
         size = self._size(seq, _WHOLE)
         return self._read(seq, _WHOLE, size) if room(size) else None
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from llamaprefix.core.memory import Memory, SlidingWindow
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Engine
+from llamaprefix.engine.protocol import Engine
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import numpy as np
 
 from llamaprefix.core.state import Pool
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Engine
+from llamaprefix.engine.context import LlamaEngine
 from llamaprefix.errors import ConfigError
 
 _BATCH = 32
@@ -47,7 +47,7 @@ def arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, (value, _) in _REQUIRED.items()} | {"n_ubatch": n_ubatch}
 
 
-def limit_batches(engine: Engine, pool: Pool) -> None:
+def limit_batches(engine: LlamaEngine, pool: Pool) -> None:
     """Decode a trial in two ways, and unless every bit agrees, go token by token from now on.
 
     An engine that attends over the whole pool always does, and on one thread: it shares a lone

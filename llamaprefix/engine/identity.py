@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import llama_cpp
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.engine.settings import original_context
-from llamaprefix.engine.upstream import TESTED
 
 _SETTINGS = (
     "attention_type",
@@ -33,13 +32,8 @@ _KNOWN_AS = {
     "engine": "llama-cpp-python",
     "overrides": "kv_overrides",
 }
-_TYPES = (api.GGML_TYPE_F16, api.GGML_TYPE_Q8_0, api.GGML_TYPE_Q4_0)
-USUAL: dict[str, Sequence[Any]] = {  # values, for a store that doesn't say what its facts are
-    "flash_attn_type": (0, 1),
-    "type_k": _TYPES,
-    "type_v": _TYPES,
-    "engine": [[release, api.LLAMA_STATE_SEQ_VERSION, sys.byteorder] for release in TESTED],
-}
+KEY_TYPES = (api.GGML_TYPE_F16, api.GGML_TYPE_Q8_0, api.GGML_TYPE_Q4_0)
+STATE_VERSION = api.LLAMA_STATE_SEQ_VERSION
 
 
 def describe(
@@ -53,7 +47,7 @@ def describe(
 ) -> dict[str, Any]:
     original = original_context(api.llama_get_model(ctx))
     facts = {name: getattr(params, name) for name in _SETTINGS} | {
-        "engine": [llama_cpp.__version__, api.LLAMA_STATE_SEQ_VERSION, sys.byteorder],
+        "engine": [llama_cpp.__version__, STATE_VERSION, sys.byteorder],
         "environment": [os.environ.get(name) for name in _VARIABLES],
         "overrides": overrides or {},
         "lora_scale": lora_scale,

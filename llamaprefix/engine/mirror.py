@@ -8,7 +8,7 @@ cell, and on a long chat plain attention over that sequence's cells alone is muc
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,10 +16,11 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix.core.span import Blob
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import TILE, Engine, Logits
+from llamaprefix.engine.context import TILE, LlamaEngine
 from llamaprefix.engine.kinds import classify
 from llamaprefix.engine.layout import HEADER_BYTES
 from llamaprefix.engine.projector import Image
+from llamaprefix.engine.protocol import Logits, Room
 from llamaprefix.engine.saved import SavedState
 from llamaprefix.engine.settings import padded
 from llamaprefix.engine.watch import ContextWatch
@@ -45,7 +46,7 @@ def mirror_params(
     return own
 
 
-class Mirror(Engine):
+class Mirror(LlamaEngine):
     """A context made with `mirror_params`. It can save and load a sequence only whole."""
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
@@ -64,14 +65,14 @@ class _Copy:
     is_ahead: bool = False  # it has changed since the pool had all of it
 
 
-class MirroredEngine(Engine):
+class MirroredEngine(LlamaEngine):
     """A pool with flash attention, and a *mirror* of a few of its sequences without it.
 
     The mirror is a second context. A long sequence that decodes a few tokens at a time is copied
     there, and goes on there. The pool keeps room for its new cells, and gets them, with the window
     or recurrent state, before anything else reads it. Any other change in the pool ends the copy.
 
-    To its callers it is a plain `Engine`.
+    To its callers it is a plain `LlamaEngine`.
     """
 
     def __init__(
@@ -79,7 +80,7 @@ class MirroredEngine(Engine):
     ) -> None:
         super().__init__(ctx, params)
         self.mirror = mirror
-        self._pool = Engine(ctx, params)  # the same context, with no regard for the mirror
+        self._pool = LlamaEngine(ctx, params)  # the same context, with no regard for the mirror
         self._window = api.llama_model_n_swa(self._model)
         self._copies: dict[int, _Copy] = {}  # by the pool's sequence
         self._n_decodes = 0
@@ -181,9 +182,7 @@ class MirroredEngine(Engine):
         self._is_shift_pending = True
         self._pool.shift(seq, start, gap, shared=shared)
 
-    def save_block(
-        self, seq: int, start: int, stop: int, room: Callable[[int], bool]
-    ) -> Blob | None:
+    def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
         if (copy := self._copies.get(seq)) and stop > copy.pooled:
             self._write_back(seq)
         return self._pool.save_block(seq, start, stop, room)
@@ -192,7 +191,7 @@ class MirroredEngine(Engine):
         self._end_copy(seq)
         self._pool.restore_block(seq, blob, stop)
 
-    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+    def save_checkpoint(self, seq: int, room: Room) -> Blob | None:
         if (copy := self._copies.get(seq)) is None:
             return self._pool.save_checkpoint(seq, room)
         blob = self.mirror.save_checkpoint(copy.stream, room)

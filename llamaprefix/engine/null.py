@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
 from llamaprefix.core.span import Blob
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Engine, Logits
 from llamaprefix.engine.costs import Costs
+from llamaprefix.engine.protocol import Logits, Room
+from llamaprefix.engine.signature import Signature
 
 _NO_LOGITS: Logits = np.zeros((1, 1), np.float32)
 
@@ -20,17 +22,22 @@ def _blob(size: int) -> Blob:
     return np.broadcast_to(np.uint8(0), size)
 
 
-class NullEngine(Engine):
+class NullEngine:
     """It serves one branch at a time, and never shifts."""
 
+    signature: Signature
+
     def __init__(self, costs: Costs, window: int = 0) -> None:
-        self.n_batch, self.most_together, self.n_vocab = 2**31, 1, 2**31
+        self.n_vocab = self.n_batch = 2**31
+        self.most_together = 1
+        self.decoded = 0
         self._costs = costs
         self._window = window
         self._end = self._lowest = 0
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
         (run,) = runs
+        self.decoded += len(run.tokens)
         self._end = run.position + len(run.tokens)
         return [_NO_LOGITS]
 
@@ -52,16 +59,14 @@ class NullEngine(Engine):
     def truncate(self, seq: int, length: int) -> None:
         self._end = length
 
-    def save_block(
-        self, seq: int, start: int, stop: int, room: Callable[[int], bool]
-    ) -> Blob | None:
+    def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
         size = (stop - start) * self._costs.token_bytes
         return _blob(size) if room(size) else None
 
     def restore_block(self, seq: int, blob: Blob, stop: int) -> None:
         self._end = stop
 
-    def save_checkpoint(self, seq: int, room: Callable[[int], bool]) -> Blob | None:
+    def save_checkpoint(self, seq: int, room: Room) -> Blob | None:
         size = self._costs.checkpoint_bytes
         return _blob(size) if room(size) else None
 
@@ -70,3 +75,10 @@ class NullEngine(Engine):
 
     def sizes(self, seq: int) -> tuple[int, int]:
         return self._end * self._costs.token_bytes, self._costs.checkpoint_bytes
+
+    def _needs_a_model(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("one branch of text, with no other code, never needs this")
+
+    decode_image = is_mirrored = attention_cells = fork = own_window = shift = _needs_a_model
+    seq_rm = save_sequence = load_sequence = _needs_a_model
+    hand_over = watch = probe = last_logits = _needs_a_model

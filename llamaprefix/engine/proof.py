@@ -12,8 +12,9 @@ from llamaprefix.core.state import Pool
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine import openmp
 from llamaprefix.engine.batch import Run
-from llamaprefix.engine.context import Engine, Logits
+from llamaprefix.engine.context import LlamaEngine
 from llamaprefix.engine.mirror import MirroredEngine
+from llamaprefix.engine.protocol import Engine, Logits
 from llamaprefix.engine.signature import Signature
 from llamaprefix.errors import EngineError, StateError
 
@@ -22,7 +23,7 @@ _SHARE = 0.25  # of what the prefix does to the logits; real models round far mo
 _NOISE = 1e-3
 
 
-def disproof(engine: Engine, pool: Pool) -> str | None:
+def disproof(engine: LlamaEngine, pool: Pool) -> str | None:
     """What goes wrong with a restore or a fork, if anything does. The engine is left empty."""
     try:
         plain, without_prefix, others = _ways_to_one_token(engine, pool)
@@ -62,7 +63,7 @@ def _decode_prefix(engine: Engine, pool: Pool) -> tuple[Signature, Blob | None, 
     return Signature.of(token.item(), alone, block, checkpoint), block, checkpoint
 
 
-def _ways_to_one_token(engine: Engine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
+def _ways_to_one_token(engine: LlamaEngine, pool: Pool) -> tuple[Logits, Logits, dict[str, Logits]]:
     prefix, token = _trial(engine)
     length, last_token = len(prefix.tokens), partial(_last_token, engine, token)
     engine.signature, block, checkpoint = _decode_prefix(engine, pool)

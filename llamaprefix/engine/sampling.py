@@ -17,7 +17,7 @@ from llama_cpp.llama import LogitsProcessor
 from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.upstream import LlamaSampler
 from llamaprefix.errors import SamplingError
 

@@ -39,6 +39,6 @@ class Watch:
                 log.warning(
                     "the prefix cache keeps missing, last time by %d tokens: %s. %s",
                     diagnosis.lost_tokens,
-                    diagnosis._because,
+                    diagnosis.because,
                     diagnosis.cure,
                 )

@@ -17,7 +17,7 @@ from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.core.memory import Memory, WholeSequences
 from llamaprefix.core.state import Pool
 from llamaprefix.engine import determinism, identity, openmp, settings, upstream
-from llamaprefix.engine.context import Engine, UncachedEngine, WholeSequenceEngine
+from llamaprefix.engine.context import LlamaEngine, UncachedEngine, WholeSequenceEngine
 from llamaprefix.engine.kinds import lack_of_prefixes
 from llamaprefix.engine.lifetime import Lifetime
 from llamaprefix.engine.mirror import Mirror, MirroredEngine, mirror_params
@@ -102,7 +102,7 @@ class Loader:
         self._given = self._config = config  # the second gets what the tuner chooses
         self._n_ctx = arguments.get("n_ctx", _STOCK_N_CTX)
         self._capabilities = upstream.Capabilities()
-        self._proven: tuple[Engine, Pool] | None = None
+        self._proven: tuple[LlamaEngine, Pool] | None = None
         self._why_not = ""
         self._directory = None if config.directory is None else Directory.open(config.directory)
         self._weights = WeightFiles(path, arguments.get("lora_path"))
@@ -122,7 +122,7 @@ class Loader:
     def settle(self, context: LlamaContext, stack: ExitStack) -> LlamaContext:
         """That context, if its pool can be shared. If not, a new one with stock's settings."""
         params = context.params
-        if self._prove(Engine, context):
+        if self._prove(LlamaEngine, context):
             self._add_mirror(context, stack)
         else:
             context.close()  # type: ignore[no-untyped-call]
@@ -184,7 +184,7 @@ class Loader:
         config = CacheConfig(ram=0, overflow=self._config.overflow)
         return Model(loop, vocabulary, config, _chosen(llm, loop), llm.close)
 
-    def _prove(self, kind: type[Engine], context: LlamaContext) -> bool:
+    def _prove(self, kind: type[LlamaEngine], context: LlamaContext) -> bool:
         missing, earlier = upstream.missing_names(), self._why_not
         self._why_not = lack_of_prefixes(context.ctx) or ""
         if missing:
@@ -238,7 +238,7 @@ class Loader:
         files = self._weights.digests(self._directory)
         key = ModelKey(ascii(Path(llm.model_path).name)[1:-1], files, facts)
         disk = DiskTier(self._directory, key, parse_size("disk", self._config.disk))
-        for differences in disk.other_settings(identity.USUAL):
+        for differences in disk.other_settings():
             logging.getLogger("llamaprefix.misses").warning(
                 "%s has state of this model only under other settings: %s",
                 self._directory.folder.parent,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 
 from llamaprefix.chat.events import Json
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.scheduler.logprobs import Logprob, logprob_of
 

@@ -128,8 +128,7 @@ class Lookahead:
         outgrown = None if is_trimmed else access.request  # whose reply the chat goes on without
         handle = Handle(chat.finished.namespace, access=replace(access, previous=outgrown))
         handle.is_lookahead, handle.began = True, chat.finished.began
-        request = warm_up(handle, tokens)
-        request.cancel = self._stopped
+        request = warm_up(handle, tokens, cancel=self._stopped)
         try:
             with contextlib.suppress(NotWorthIt):
                 self._loop.evaluate(request)

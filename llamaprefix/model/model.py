@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from llamaprefix.cache import forgetting
 from llamaprefix.cache.drawing import draw
@@ -19,8 +19,9 @@ from llamaprefix.chat.renderer import Formatter, Renderer
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits, UncachedEngine
+from llamaprefix.engine.context import UncachedEngine
 from llamaprefix.engine.projector import Images, Projector
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.vocabulary import Tokenize, Vocabulary
 from llamaprefix.errors import ClosedError
 from llamaprefix.insight.picture import Picture
@@ -34,7 +35,7 @@ from llamaprefix.report import Report, Stats
 from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
-from llamaprefix.scheduler.request import Request
+from llamaprefix.scheduler.request import Params, Request
 from llamaprefix.store.deletion import owner_of
 
 _PREFETCHERS = 4  # threads that read the disk and encode images for submitted requests
@@ -100,19 +101,13 @@ class Model:
         prompt: Prompt,
         sampling: Sampling,
         chat: Chat,
+        **delivery: Any,
     ) -> Request:
-        """A request for a reply to `tokens`. `chat` is what they were rendered from, if any."""
+        """A request for a reply to `tokens`. `chat` is what they were rendered from, if any.
+
+        `delivery` has those fields of `Params` that say how the caller takes its outputs.
+        """
         upkeep.prepare(self.loop)
-        request = Request(
-            handle=handle,
-            tokens=tokens,
-            images=images,
-            limit=len(tokens) - 1 if prompt.reuse else 0,
-            prompt=prompt,
-            sample=sampling.pick,
-            forced=sampling.forced,
-            reply=sampling.reply,
-        )
 
         def observed(tokens: Tokens, logits: Logits) -> int:
             for observer in () if images else self.observers.copy():
@@ -122,8 +117,15 @@ class Model:
                 sampling.on_sample(token, logits)
             return token
 
-        if self.observers or sampling.on_sample:
-            request.sample = observed
+        params = Params(
+            images=images,
+            prompt=prompt,
+            sample=observed if self.observers or sampling.on_sample else sampling.pick,
+            forced=sampling.forced,
+            reply=sampling.reply,
+            **delivery,
+        )
+        request = Request(handle, tokens, len(tokens) - 1 if prompt.reuse else 0, params)
         return request
 
     def submit(self, request: Request, sink: Sink) -> Ticket:

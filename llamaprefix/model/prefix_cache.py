@@ -73,7 +73,7 @@ class PrefixCache:
     def warm(self, prompt: PromptLike, *, tools: Tools = None) -> Report:
         """Decode ahead of need."""
         request = self._warm_up(prompt, tools, self._namespace)
-        upkeep.warm(self._model.loop, request, on_progress=self._options.on_progress)
+        upkeep.warm(self._model.loop, request)
         return request.report(_chat(prompt, tools))
 
     def pin(self, prompt: PromptLike, *, tools: Tools = None, shared: bool = False) -> Pin:
@@ -86,11 +86,13 @@ class PrefixCache:
             raise ConfigError("only the instance itself can share a pin, not a with_cache of it")
         namespace = SHARED if shared else self._namespace
         request, manager = self._warm_up(prompt, tools, namespace), self._manager
-        prefix = manager.call(lambda: manager.pins.add(namespace, request.tokens, request.images))
+        prefix = manager.call(
+            lambda: manager.pins.add(namespace, request.tokens, request.params.images)
+        )
         pin = Pin(manager, prefix)
         try:
             if not manager.change(prefix.is_kept):
-                upkeep.warm(self._model.loop, request, prefix, self._options.on_progress)
+                upkeep.warm(self._model.loop, request, prefix)
         except BaseException:
             pin.release()
             raise
@@ -171,10 +173,14 @@ class PrefixCache:
         if len(tokens) > self._manager.n_ctx:
             raise ContextOverflow(len(tokens), self._manager.n_ctx)
         verify_weights(self._manager)
-        request = upkeep.warm_up(handle, tokens, renderer.images)
-        request.prompt = Prompt(is_warm_up=True, may_shift=False)
-        request.cancel = self._options.cancel
-        return request
+        return upkeep.warm_up(
+            handle,
+            tokens,
+            renderer.images,
+            prompt=Prompt(is_warm_up=True, may_shift=False),
+            cancel=self._options.cancel,
+            on_progress=self._options.on_progress,
+        )
 
 
 def _chat(prompt: Any, tools: Tools, dropped: tuple[int, ...] = ()) -> Chat:

@@ -18,7 +18,7 @@ from llamaprefix.report import Report, Score
 from llamaprefix.scheduler import upkeep
 from llamaprefix.scheduler.logprobs import Logprob, Logprobs
 from llamaprefix.scheduler.loop import EngineLoop
-from llamaprefix.scheduler.request import Request
+from llamaprefix.scheduler.request import Params, Request
 
 _MOST_PROMPTS, _MOST_VALUES = 16, 2**17  # remembered; a value takes about 130 bytes
 
@@ -62,16 +62,10 @@ class Scorer:
                 logprobs = Logprobs(tokens, length, n_top=1)
                 logprobs.take_rows(length - 1, opening.logits[None])
                 if len(continuation) > 1:  # the last token's own logits are not needed
-                    request = Request(
-                        handle=handle,
-                        tokens=tokens[:-1],
-                        images=images,
-                        limit=length,
-                        n_computed=length,
-                        on_rows=logprobs.take_rows,
-                        cancel=options.cancel,
+                    params = Params(
+                        images=images, on_rows=logprobs.take_rows, cancel=options.cancel
                     )
-                    self._loop.evaluate(request)
+                    self._loop.evaluate(Request(handle, tokens[:-1], length, params, length))
                     manager.call(lambda: manager.rewind(handle, length))
                 scores.append(_score(logprobs.result()))
         finally:
@@ -120,16 +114,15 @@ class Scorer:
         logprobs: Logprobs | None = None,
         images: Images | None = None,
     ) -> Request:
-        request = Request(
-            handle=handle,
-            tokens=tokens,
+        params = Params(
             images=images or {},
-            limit=limit if options.reuse else 0,
             prompt=Prompt(reuse=options.reuse, stable=len(tokens), may_shift=False),
             on_rows=logprobs.take_rows if logprobs else None,
+            on_progress=options.on_progress,
             cancel=options.cancel,
         )
-        self._loop.evaluate(request, options.on_progress)
+        request = Request(handle, tokens, limit if options.reuse else 0, params)
+        self._loop.evaluate(request)
         if options.on_report is not None:
             options.on_report(request.report(chat))
         return request

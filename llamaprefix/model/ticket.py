@@ -27,7 +27,6 @@ class Ticket:
         self._workers = workers
         self._failures = 0
         request.send = self._take
-        request.runs_ahead = True
         request.arrival = time.monotonic()
 
     def start(self) -> None:

@@ -20,7 +20,7 @@ from llamaprefix.errors import TEMPLATE_FAULTS
 from llamaprefix.insight.places import Chat
 from llamaprefix.replay.log import Logged
 from llamaprefix.replay.null import TOKEN_BYTES, null_loop
-from llamaprefix.scheduler.request import Request
+from llamaprefix.scheduler.request import Params, Request
 
 MOST_TOKENS = 2**20  # in one request
 _CHECKPOINT_TOKENS = 256  # what a checkpoint is taken to weigh
@@ -88,9 +88,7 @@ class Replay:
         if reply:
             self.findings.has_replies = True
             tokens = np.concatenate([request.tokens, np.array(reply, np.int32)])
-            self._loop.evaluate(
-                Request(handle=handle, tokens=tokens, limit=length, n_computed=length)
-            )
+            self._loop.evaluate(Request(handle, tokens, length, n_computed=length))
         self._loop.release(handle)
 
     def _request(self, logged: Logged) -> tuple[Request, list[int]]:
@@ -113,4 +111,4 @@ class Replay:
             reuse=logged.reuse, stable=0 if unstable is None else len(tokens) - unstable
         )
         handle, limit = Handle(logged.namespace, logged.store), (len(tokens) - 1) * logged.reuse
-        return Request(handle=handle, tokens=tokens, limit=limit, prompt=prompt), reply
+        return Request(handle, tokens, limit, Params(prompt=prompt)), reply

@@ -54,8 +54,8 @@ class TokenCache:
 
     def serve(self, prompt: Tokens) -> int:
         """Returns how many tokens were reused."""
-        manager, request = self.loop.manager, warm_up(Handle(), prompt)
-        request.prompt = Prompt(is_warm_up=True, may_shift=False)
+        manager = self.loop.manager
+        request = warm_up(Handle(), prompt, prompt=Prompt(is_warm_up=True, may_shift=False))
         self.loop.evaluate(request)
         manager.call(lambda: manager.swap_out(request.handle))
         assert request.findings is not None

@@ -158,7 +158,6 @@ class Drafter:
 def _forced_tokens(request: Request) -> list[int]:
     """A grammar that raises here raises again when it samples, and fails only its own request."""
     try:
-        return request.forced(request.tokens) if request.forced else []
+        return forced(request.tokens) if (forced := request.params.forced) else []
     except Exception:
-        request.forced = None
         return []

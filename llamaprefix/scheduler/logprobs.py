@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 
 
 class Logprob(NamedTuple):

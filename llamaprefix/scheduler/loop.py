@@ -90,18 +90,16 @@ class EngineLoop:
             request.abort()
             raise
 
-    def evaluate(
-        self, request: Request, on_progress: Callable[[int, int], object] | None = None
-    ) -> None:
+    def evaluate(self, request: Request) -> None:
         """Run a request that generates nothing to its end."""
-        request.reports_progress = on_progress is not None
+        on_progress = request.params.on_progress
         try:
             with contextlib.closing(self.run(request)) as outputs:
                 for output in outputs:
                     if on_progress is not None:
                         on_progress(output.n_computed, request.n_prompt)
         except KeyboardInterrupt:
-            if request.on_rows is not None:
+            if request.params.on_rows is not None:
                 with self.manager.lock.mutex:  # a step that has begun may still be writing rows
                     pass
             raise

@@ -15,12 +15,12 @@ log = logging.getLogger("llamaprefix")
 
 def look_up(manager: KVCacheManager, request: Request) -> None:
     """Find the shared pin that the prompt starts with, and what the disk has beyond memory."""
-    if request.handle.graft is None or request.prompt is not None:
+    if request.handle.graft is None or request.params.prompt is not None:
         request.handle.graft = manager.pins.graft_for(request.handle.namespace, request.tokens)
     if manager.writer is None or request.handle.is_lookahead:
         return
     is_known = request.handle.on_disk is not None or manager.lock.is_held_here()
-    if request.prompt is not None or not is_known:
+    if request.params.prompt is not None or not is_known:
         manager.start_writer()
         after = manager.estimate_reuse(request.handle, request.tokens, request.limit)
         _ask_the_index(manager, request, after)

@@ -16,8 +16,8 @@ from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import Guess
 from llamaprefix.core.stored import Blobs, Piece, Stored
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits
 from llamaprefix.engine.projector import Image, Images
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.errors import MissingImage
 from llamaprefix.insight.places import Chat
 from llamaprefix.report import Report
@@ -48,22 +48,15 @@ class Output:
     error: BaseException | None = None
 
 
-@dataclass(eq=False, kw_only=True, slots=True)
-class Request:
-    """Tokens to make resident, and what to do with the logits after the last.
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Params:
+    """What a caller wants done with a request's tokens.
 
     With `sample` and `reply` it is a whole generation: the loop samples each token and appends it,
     until the reply is finished. Without them it is one `eval`, and its caller gets `logits`.
-
-    The caller makes it, and hands it to `EngineLoop.run`. From then on only the scheduler writes to
-    it, except while the last output said PAUSED or PREFETCHING. `abort` is always allowed.
     """
 
-    handle: Handle
-    tokens: Tokens  # all of them, from position 0
-    limit: int  # the most that may be reused; logits can come only from what is decoded
-    images: Images = field(default_factory=dict)  # that `tokens` has
-    n_computed: int = 0
+    images: Images = field(default_factory=dict)  # that the tokens have
     prompt: Prompt | None = None  # set if it starts a request of the user's, which gets a report
     wants_logits: bool = True
     sample: Callable[[Tokens, Logits], int] | None = None
@@ -72,10 +65,29 @@ class Request:
     drafts_in_caller: bool = False  # it pauses after every step, for its caller to set `guess`
     streams: bool = False  # each chunk of the reply is sent as it comes
     runs_ahead: bool = False  # of its reader, however slow that is
-    reports_progress: bool = False  # it pauses after each chunk of the prefill, for a callback
-    streams_progress: bool = False  # it sends an output there, and goes on
+    on_progress: Callable[[int, int], object] | None = None  # a prefill pauses for it
+    streams_progress: bool = False  # a prefill sends an output after each chunk, and goes on
     on_rows: Callable[[int, Logits], None] | None = None  # takes the logits of every token
     cancel: threading.Event | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """Tokens to make resident, the caller's frozen `params`, and the scheduler's state.
+
+    The caller makes it, and hands it to `EngineLoop.run`. From then on only the scheduler writes to
+    it, except while the last output said PAUSED or PREFETCHING. `abort` is always allowed.
+
+    An `eval` that has finished is paused. A caller that samples for itself may `append` a token,
+    if it asked for `room`, and run the same request again.
+    """
+
+    handle: Handle
+    tokens: Tokens  # all of them, from position 0
+    limit: int  # the most that may be reused; logits can come only from what is decoded
+    params: Params = field(default_factory=Params)
+    n_computed: int = 0
+    room: int = 0  # for tokens that its caller appends
 
     # Results.
     outputs: queue.SimpleQueue[Output] = field(default_factory=queue.SimpleQueue)
@@ -116,7 +128,7 @@ class Request:
         self.send = self.outputs.put
         self.n_prompt = len(self.tokens)
         self.image_ranges = images.ranges(self.tokens)
-        room = self.reply.max_tokens if self.reply else 0
+        room = self.params.reply.max_tokens if self.params.reply else self.room
         self._buffer = np.empty(self.n_prompt + room, np.int32)
         self._buffer[: self.n_prompt] = self.tokens
         self.tokens = self._buffer[: self.n_prompt]
@@ -128,18 +140,19 @@ class Request:
     @property
     def room_to_draft(self) -> int:
         """How many guesses could still be accepted: none unless the loop is generating it."""
-        if self.reply is None or self.n_computed < self.n_prompt:
+        if (reply := self.params.reply) is None or self.n_computed < self.n_prompt:
             return 0
-        return self.reply.max_tokens - self.reply.n_tokens - 1
+        return reply.max_tokens - reply.n_tokens - 1
 
     @property
     def is_cancelled(self) -> bool:
-        return self.is_aborted or (self.cancel is not None and self.cancel.is_set())
+        cancel = self.params.cancel
+        return self.is_aborted or (cancel is not None and cancel.is_set())
 
     def image_at(self, start: int) -> Image | None:
         if start not in self.image_ranges:
             return None
-        if (image := self.images.get(images.key_at(self.tokens, start))) is None:
+        if (image := self.params.images.get(images.key_at(self.tokens, start))) is None:
             raise MissingImage("an image of this prompt is no longer cached; send the chat again")
         return image
 

@@ -11,7 +11,8 @@ import numpy as np
 from llamaprefix.cache.decoding import Decoding
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import NO_ROWS, TILE, Logits
+from llamaprefix.engine.context import NO_ROWS, TILE
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.scheduler.batching import Batch, prefill_batches
 from llamaprefix.scheduler.drafts import Drafter
 from llamaprefix.scheduler.request import Output, Request, Status
@@ -86,7 +87,7 @@ class Runner:
     def _can_multi_step(self, streams: list[Request]) -> bool:
         return self._manager.guard is None and all(
             request.room_to_draft
-            and not (request.on_rows or request.handle.checkpoints)
+            and not (request.params.on_rows or request.handle.checkpoints)
             and self._manager.can_continue(
                 request.handle, request.n_computed, MOST_STEPS * len(streams)
             )
@@ -116,7 +117,7 @@ class Runner:
             for request, rows in zip(streams, logits, strict=True):
                 request.n_computed += 1
                 try:
-                    request.append(request.sample(request.tokens, rows[0]))  # type: ignore[misc]
+                    request.append(request.params.sample(request.tokens, rows[0]))  # type: ignore[misc]
                     if request.guess is not None:
                         drafter.note_sampled(request, 1)
                     self._extend_reply(request, rows[0])
@@ -160,7 +161,7 @@ class Runner:
         for request, part, rows in each:
             if part.start < request.n_prompt:
                 request.prefill_seconds += seconds
-                if request.prompt is not None:
+                if request.params.prompt is not None:
                     self._manager.reporter.totals["prefilled_tokens"] += length
             request.n_computed += 1 if part.is_draft else length
             self._on_behalf_of(request, self._take_logits, part, rows)
@@ -178,30 +179,30 @@ class Runner:
             self.fail(request, error)
 
     def _take_logits(self, request: Request, part: Decoding, rows: Logits) -> None:
-        if request.on_rows is not None and part.image is None:
-            request.on_rows(part.start, rows)
-        if request.sample is not None and not request.remaining:
-            request.append(request.sample(request.tokens, rows[0 if part.is_draft else -1]))
+        if request.params.on_rows is not None and part.image is None:
+            request.params.on_rows(part.start, rows)
+        if request.params.sample is not None and not request.remaining:
+            request.append(request.params.sample(request.tokens, rows[0 if part.is_draft else -1]))
             if part.is_draft:
                 self._verify(request, part.tokens[1:].tolist(), rows[1:])
             self.drafter.note_sampled(request, request.n_computed - part.start)
 
     def _verify(self, request: Request, draft: list[int], rows: Logits) -> None:
         """A guess stays only if it is what was sampled, so drafts never change the text."""
-        assert request.reply is not None and request.sample is not None
+        assert request.params.reply is not None and request.params.sample is not None
         totals = self._manager.reporter.totals
         request.n_drafted += len(draft)
         totals["draft_tokens"] += len(draft)
         for guess, row in zip(draft, rows, strict=True):
             if request.tokens.item(-1) != guess:
                 break
-            request.texts += request.reply.add(guess)
-            if request.reply.finish_reason is not None:
+            request.texts += request.params.reply.add(guess)
+            if request.params.reply.finish_reason is not None:
                 break
             request.n_computed += 1
             request.n_accepted += 1
             totals["accepted_tokens"] += 1
-            request.append(request.sample(request.tokens, row))
+            request.append(request.params.sample(request.tokens, row))
 
     def _note_speed(self, batch: Batch, first: Decoding, kept: int, seconds: float) -> None:
         is_generating = first.rows == batch.length and (first.is_draft or batch.length == 1)
@@ -219,13 +220,13 @@ class Runner:
 
     def _advance(self, request: Request, rows: Logits) -> None:
         """Tell the caller what it needs to know of the step, and finish or pause the request."""
-        if request.reply is not None and len(rows):
+        if request.params.reply is not None and len(rows):
             self._extend_reply(request, rows[-1])
         elif request.remaining:
             # One that has lost work goes on to its end, or two could undo each other forever.
-            if request.reports_progress and not request.handle.lost_work:
+            if request.params.on_progress and not request.handle.lost_work:
                 self._send(request, Status.PAUSED)
-            elif request.streams_progress:
+            elif request.params.streams_progress:
                 self._send(request, Status.RUNNING)
         else:
             request.logits = rows[-1].copy() if len(rows) else None
@@ -233,7 +234,7 @@ class Runner:
             request.status = Status.PAUSED  # its handle keeps the place, for the next `eval`
 
     def _extend_reply(self, request: Request, logits: Logits) -> None:
-        reply = request.reply
+        reply = request.params.reply
         assert reply is not None
         is_first = request.n_computed == request.n_prompt
         texts, request.texts = request.texts, []
@@ -243,12 +244,12 @@ class Runner:
             request.logits = logits.copy()
             self._scheduler.remove(request)
             self._send(request, Status.FINISHED, texts)
-        elif request.drafts_in_caller or (is_first and request.reports_progress):
+        elif request.params.drafts_in_caller or (is_first and request.params.on_progress):
             self._send(request, Status.PAUSED, texts)
-        elif request.streams and texts:
+        elif request.params.streams and texts:
             status = (
                 Status.RUNNING
-                if request.runs_ahead or self._may_run_ahead(request)
+                if request.params.runs_ahead or self._may_run_ahead(request)
                 else Status.PAUSED
             )
             self._send(request, status, texts)
@@ -283,8 +284,8 @@ def _part(request: Request, length: int) -> Decoding:
         tokens = np.array([request.tokens.item(-1), *guessed, *padding], np.int32)
         return Decoding(branch, request.handle, start, tokens, length, is_draft=True)
     is_last = request.remaining == length
-    rows = length if request.on_rows else int(is_last and request.wants_logits)
+    rows = length if request.params.on_rows else int(is_last and request.params.wants_logits)
     tokens, image = request.tokens[start : start + length], request.image_at(start)
     part = Decoding(branch, request.handle, start, tokens, 0 if image else rows, image=image)
-    part.stays_in_pool = request.wants_logits and request.sample is None
+    part.stays_in_pool = request.params.wants_logits and request.params.sample is None
     return part

@@ -195,7 +195,7 @@ class Scheduler:
         if request.was_admitted or request.n_computed:
             return False
         for other in self.running.values():
-            is_prefilling = other.prompt is not None and other.n_computed < other.n_prompt
+            is_prefilling = other.params.prompt is not None and other.n_computed < other.n_prompt
             if is_prefilling and other.handle.serves(request.handle):
                 shared = common_prefix(other.tokens, request.tokens[: request.limit])
                 if shared > other.n_computed and shared >= LEAST_SHARED:
@@ -215,7 +215,7 @@ class Scheduler:
             self.waiting.remove(request)
             self.running[request.handle] = request
             request.status, request.running_since = Status.RUNNING, now
-            request.returns_at_once = request.prompt is not None
+            request.returns_at_once = request.params.prompt is not None
             self._uncached = {}
         return placed
 
@@ -252,7 +252,7 @@ class Scheduler:
         limit = max(request.limit, min(request.n_computed, len(request.tokens) - 1))
         stored = request.stored if request.stored and limit else NOTHING_STORED
         demand = Demand(request.tokens, limit, request.handle.keys, stored, reserved)
-        prompt = None if request.findings else request.prompt
+        prompt = None if request.findings else request.params.prompt
         may_shift = prompt is not None and prompt.may_shift
         return self._manager.plan(request.handle, demand, may_shift=may_shift)
 
@@ -281,7 +281,7 @@ class Scheduler:
 
     def _acquire(self, request: Request, plan: Plan) -> None:
         handle, manager = request.handle, self._manager
-        prompt = None if request.findings else request.prompt
+        prompt = None if request.findings else request.params.prompt
         findings = manager.acquire(handle, plan, request.blobs, prompt, request.n_computed)
         request.findings = request.findings or findings
         is_long = not request.was_admitted and request.remaining >= LEAST_SHARED

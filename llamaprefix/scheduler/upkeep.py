@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from llamaprefix.cache.disk_writer import DiskWriter, exact_part
 from llamaprefix.cache.manager import KVCacheManager
@@ -24,7 +24,7 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.projector import Images
 from llamaprefix.errors import MissingImage, PinError
 from llamaprefix.scheduler.loop import EngineLoop
-from llamaprefix.scheduler.request import Request
+from llamaprefix.scheduler.request import Params, Request
 
 log = logging.getLogger("llamaprefix")
 
@@ -49,34 +49,28 @@ def preview(
     return manager.call(look)
 
 
-def warm_up(handle: Handle, tokens: Tokens, images: Images | None = None) -> Request:
+def warm_up(handle: Handle, tokens: Tokens, images: Images | None = None, **params: Any) -> Request:
     """A request that may reuse every token, since it needs no logits."""
-    return Request(
-        handle=handle, tokens=tokens, images=images or {}, limit=len(tokens), wants_logits=False
-    )
+    asked = Params(images=images or {}, wants_logits=False, **params)
+    return Request(handle, tokens, len(tokens), asked)
 
 
-def warm(
-    loop: EngineLoop,
-    request: Request,
-    pinned: PinnedPrefix | None = None,
-    on_progress: Callable[[int, int], object] | None = None,
-) -> None:
+def warm(loop: EngineLoop, request: Request, pinned: PinnedPrefix | None = None) -> None:
     """Evaluate a `warm_up`, and leave its tokens to `pinned` if that is given."""
     handle = request.handle
     try:
-        loop.evaluate(request, on_progress)
+        loop.evaluate(request)
         assert handle.tip is not None
         handle.tip.warmed |= handle.store
         with loop.manager.lock.mutex:
             is_overtaken = loop.manager.deletions.overtook(handle)
             if pinned is not None and not is_overtaken:
-                branch = make_resident(loop, warm_up(handle, request.tokens, request.images))
+                branch = make_resident(loop, warm_up(handle, request.tokens, request.params.images))
                 loop.manager.change(partial(pinned.keep, branch=branch))
     finally:
         loop.release(handle)
     if is_overtaken and pinned is not None and pinned.count:  # the deletion was of something else
-        warm(loop, warm_up(Handle(handle.namespace), request.tokens, request.images), pinned)
+        warm(loop, warm_up(Handle(handle.namespace), request.tokens, request.params.images), pinned)
 
 
 def make_resident(loop: EngineLoop, request: Request) -> Branch:

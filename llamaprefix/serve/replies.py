@@ -112,10 +112,10 @@ class Choice:
 
     def _submit(self) -> None:
         it = self._prepared
+        delivery = {"streams": True, "streams_progress": True, "runs_ahead": True}
         request = self._model.request(
-            self._handle, it.tokens, it.images, it.prompt, it.sampling, it.chat
+            self._handle, it.tokens, it.images, it.prompt, it.sampling, it.chat, **delivery
         )
-        request.streams = request.streams_progress = True
         self._ticket = self._model.submit(request, self._sink)
         if self._is_over:  # its task was cancelled while this thread was at work
             self._ticket.close()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable
 
-from llamaprefix.store import cutting
-from llamaprefix.store.addresses import name_of, scope_of
+from llamaprefix.store import cutting, unnoted
+from llamaprefix.store.addresses import name_of
 from llamaprefix.store.directory import WRITE_SECONDS, Directory
 from llamaprefix.store.index import Index, Row
 
@@ -18,7 +18,7 @@ def owner_of(namespace: str) -> str:
 
 def scopes_of(index: Index, namespace: str) -> dict[bytes, int]:
     """The namespace's scopes under every model that has objects, each with its graft."""
-    plain = dict.fromkeys((scope_of(model, namespace) for model in index.distinct("model")), 0)
+    plain = dict.fromkeys(unnoted.possible_scopes(index, namespace), 0)
     noted = index.notes("scopes", "namespace = ?", name_of(namespace))
     return plain | {scope: graft if type(graft) is int else 0 for scope, _, _, graft in noted}
 
@@ -42,9 +42,9 @@ def clear_tenant(directory: Directory, tenant: str) -> tuple[int, int]:
     with directory.writing() as index:
         noted = (row[0] for row in index.notes("scopes", "owner = ?", name_of(tenant)))
         removed = delete_scopes(directory, index, {*noted, *scopes_of(index, f"{tenant}/")})
-        unknown = index.distinct("scope") - {row[0] for row in index.notes("scopes")}
+        unknown = unnoted.count_unowned(index)
     directory.scrub()
-    return removed, len(unknown)
+    return removed, unknown
 
 
 def clock_offset() -> float:

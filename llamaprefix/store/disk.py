@@ -6,9 +6,8 @@ import contextlib
 import itertools
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
@@ -162,12 +161,12 @@ class DiskTier:
             return index.total_bytes()
         return 0
 
-    def other_settings(self, usual: Mapping[str, Sequence[Any]]) -> list[Facts | None]:
+    def other_settings(self) -> list[Facts | None]:
         """How each other key of this model differs, if the store has those but not this one."""
         with contextlib.suppress(StoreError), self.directory.reading() as index:
             related = self.model.related(index)
             if related.isdisjoint([each.key for each in self._keys]):
-                return [self.model.differences(index, key, usual) for key in sorted(related)]
+                return [self.model.differences(index, key) for key in sorted(related)]
         return []
 
     def clear(self) -> None:

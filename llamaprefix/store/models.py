@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from llamaprefix.store import unnoted
 from llamaprefix.store.addresses import digest
 from llamaprefix.store.index import Index
 
@@ -49,17 +48,14 @@ class ModelKey:
         same = index.notes("settings", "weights = ?", self.files[0])
         return {self.key, *(row[0] for row in (*named, *same))} & index.distinct("model")
 
-    def differences(
-        self, index: Index, key: bytes, usual: Mapping[str, Sequence[Any]]
-    ) -> Facts | None:
-        """The facts of `key` that aren't ours. If the index lacks them, `usual` ones are tried."""
+    def differences(self, index: Index, key: bytes) -> Facts | None:
+        """The facts of `key` that aren't ours, or None if they can't be told."""
         theirs = None
         for _, _, noted in index.notes("settings", "model = ?", key):
             with contextlib.suppress(TypeError, ValueError):
                 theirs = dict(json.loads(noted))
         if theirs is None:
-            tried = itertools.product(*usual.values())
-            guesses = (self.facts | dict(zip(usual, values, strict=True)) for values in tried)
+            guesses = unnoted.usual_variants(self.facts)
             theirs = next((each for each in guesses if replace(self, facts=each).key == key), None)
         if theirs is None:
             return None

@@ -12,7 +12,7 @@ from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.dropin.llama import Llama, model_of
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.errors import ConfigError
 from llamaprefix.model.model import Model
 from llamaprefix.report import Report

@@ -32,7 +32,7 @@ from llamaprefix.cache import executor
 from llamaprefix.cache.deletions import Deletions
 from llamaprefix.core.cells import CellTable
 from llamaprefix.engine import mirror
-from llamaprefix.engine.context import Engine
+from llamaprefix.engine.context import LlamaEngine
 from llamaprefix.scheduler import loop
 from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
 from llamaprefix.store.disk import DiskTier
@@ -585,7 +585,7 @@ def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
     ids=["a cell short", "a wiped checkpoint"],
 )
 def test_the_machine_notices_a_broken_executor(monkeypatch, kind, method, broken, noticed_as):
-    monkeypatch.setattr(Engine, method, broken(getattr(Engine, method)))
+    monkeypatch.setattr(LlamaEngine, method, broken(getattr(LlamaEngine, method)))
     with pytest.raises((noticed_as, EngineError)) as caught:
         run(kind)
     assert not str(caught.value).startswith("never")

@@ -1,6 +1,7 @@
 """What is learnt while running stays near the truth for ever, and a fault in it fails nobody."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -184,8 +185,8 @@ def test_a_grammar_that_raises_while_drafting_fails_only_its_own_stream(load, mo
     costing(monkeypatch, further_token=0.01)
     loop, grammar = Stepper(load(cache={"draft": True}, flash_attn=True)), Broken()
     sound, broken = (loop.generate(text(seed, 20), 20) for seed in range(2))
-    broken.forced, broken.sample = grammar.forced, sample
+    broken.params = replace(broken.params, forced=grammar.forced, sample=sample)
     loop.recorders.pop()
     loop.finish()
     *_, last = (broken.outputs.get() for _ in range(broken.outputs.qsize()))
-    assert "broken" in str(last.error) and sound.reply.n_tokens == 20
+    assert "broken" in str(last.error) and sound.params.reply.n_tokens == 20

@@ -14,7 +14,7 @@ from llamaprefix.scheduler import runner
 from llamaprefix.scheduler.advice import COSTLY_SECONDS
 from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
-from llamaprefix.scheduler.request import Request, Status
+from llamaprefix.scheduler.request import Params, Request, Status
 from llamaprefix.scheduler.scheduler import AWAY_SECONDS, LATE_SECONDS, TURN_SECONDS
 from llamaprefix.testing import KINDS
 from tests.support import Recorder, batches, needs_free_idle_cells, text
@@ -33,16 +33,11 @@ class Stepper:
         fields["sample"] = lambda tokens, logits: int(recorder(tokens, logits.copy()).argmax())
         return self.evaluate(prompt, reply=Reply(lambda _: b"a", [], max_tokens), **fields)
 
-    def evaluate(self, tokens, handle=None, n_computed=0, **fields):
-        request = Request(
-            handle=handle or Handle(),
-            tokens=np.array(tokens, np.int32),
-            limit=len(tokens) - 1,
-            n_computed=n_computed,
-            prompt=None if n_computed else Prompt(),
-            arrival=self.now,
-            **fields,
-        )
+    def evaluate(self, tokens, handle=None, n_computed=0, stored=None, **fields):
+        params = Params(prompt=None if n_computed else Prompt(), **fields)
+        ids = np.array(tokens, np.int32)
+        request = Request(handle or Handle(), ids, len(ids) - 1, params, n_computed)
+        request.arrival, request.stored = self.now, stored
         return self.submit(request)
 
     def submit(self, request):

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from llamaprefix.core.tokens import Tokens
-from llamaprefix.engine.context import Logits
+from llamaprefix.engine.protocol import Logits
 from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.engine.segments import piece_of
 from llamaprefix.engine.upstream import library
