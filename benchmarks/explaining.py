@@ -13,6 +13,7 @@ from benchmarks.libraries import counting
 from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.replay.findings import Findings, Replay
 from llamaprefix.replay.log import Logged, read_log
+from llamaprefix.serve.settings import Defaults
 from llamaprefix.testing import tiny_model
 
 _N_CTX, _CAPACITY = 32_768, 2_000_000
@@ -43,7 +44,9 @@ def against_a_real_run(log: Path) -> Iterator[bool]:
 
 
 def _explain(requests: Iterable[Logged]) -> Findings:
-    replay = Replay(Vocabulary.from_file(tiny_model()), _CAPACITY, _N_CTX)
+    replay = Replay(
+        Vocabulary.from_file(tiny_model()), _CAPACITY, _N_CTX, Defaults(), lookahead=False
+    )
     for request in requests:
         replay.serve(request)
     return replay.findings

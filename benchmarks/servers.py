@@ -30,7 +30,6 @@ from benchmarks.contestant import (
     time_wave,
 )
 from benchmarks.script import Request
-from llamaprefix.serve.settings import N_CTX
 
 _PROMPT_TOKENS = ("llamacpp:prompt_tokens_total", "llamaprefix_cache_decoded_tokens_total")
 _SLOT_FILE = "slot.bin"
@@ -126,7 +125,6 @@ def _ours(setup: Setup, port: int, token_bytes: int) -> list[object]:
     tight += ["--ram", setup.budget - setup.n_ctx * token_bytes]
     return [
         *(sys.executable, "-m", "llamaprefix", "serve", setup.model, "--port", port),
-        *(["--n-ctx", setup.n_ctx] if setup.n_ctx > N_CTX else []),
         *(["--type-k", setup.keys] if setup.keys != "f16" else []),
         *(tight if setup.is_tight else []),
         *(["--shift"] if setup.shift else []),

@@ -1,5 +1,9 @@
 """The prefix cache that llama-cpp-python lacks. Names that are not listed here are private."""
 
+import typing
+
+import llama_cpp
+
 from llamaprefix.config import CacheConfig
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.dropin.asynchronous import AsyncLlama
@@ -47,3 +51,10 @@ __all__ = [
     "StoreError",
     "install",
 ]
+
+
+def __getattr__(name: str) -> typing.Any:
+    """Upstream's other names, so that `from llama_cpp import Llama, LlamaGrammar` moves whole."""
+    if name.startswith("_") or not hasattr(llama_cpp, name):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(llama_cpp, name)

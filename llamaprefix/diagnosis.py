@@ -22,7 +22,7 @@ class Cause(StrEnum):
 _WORDS = {
     Cause.CHANGING_VALUE: (
         "a value changes ahead of text that doesn't",
-        "Move what changes, such as a clock, into the last message.",
+        "Move what changes, such as a clock, to the end of the last message.",
     ),
     Cause.REORDERED_TOOLS: ("the same tools come in another order", "Sort the tools by name."),
     Cause.REORDERED_PASSAGES: (
@@ -32,20 +32,26 @@ _WORDS = {
     Cause.CHANGED_TOOLS: ("the list of tools has changed", "Send the same tools every time."),
     Cause.REWRITTEN_HISTORY: (
         "an earlier reply is rendered differently now that it is history",
-        "Send replies back unchanged, and use a template that keeps them as they were written.",
+        "Send replies back unchanged, with their thoughts. Where the template rewrites them, "
+        "lookahead decodes that while idle.",
     ),
     Cause.RETOKENIZED: (
         "the same text has other tokens than the model wrote it with",
-        "Pass the prompt as token ids to keep them; else it costs the rest of that reply, once.",
+        "Turn lookahead on, which decodes it while idle, or pass the prompt as token ids.",
     ),
     Cause.TRIMMED_HISTORY: (
         "earlier messages were dropped, which moves all that follows",
-        "Drop many turns at once and seldom, as overflow='trim' does, or set shift=True.",
+        "Drop many turns at once and seldom, as overflow='trim' does (--trim on the server), or "
+        "set shift=True (--shift).",
     ),
-    Cause.EVICTED: ("it was cached, but evicted for the {budget} budget", "Raise {budget}."),
+    Cause.EVICTED: (
+        "it was cached, but evicted for the {budget} budget",
+        "Raise {budget} (--{option} on the server).",
+    ),
     Cause.NO_CHECKPOINT: (
         "it matched, but this model resumes only from a checkpoint",
-        "Warm or pin the shared prefix, and leave room in ram for checkpoints.",
+        "Warm or pin the shared prefix (--shared-prompt on the server), and leave room in ram for "
+        "checkpoints.",
     ),
 }
 
@@ -64,7 +70,8 @@ class Diagnosis:
 
     @property
     def cure(self) -> str:
-        return _WORDS.get(self.cause, ("", ""))[1].format(budget=self.budget)
+        option = str(self.budget).replace("_", "-")
+        return _WORDS.get(self.cause, ("", ""))[1].format(budget=self.budget, option=option)
 
     @property
     def because(self) -> str:

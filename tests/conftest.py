@@ -49,6 +49,9 @@ def load():
 def _no_silent_recovery(request, caplog):
     """The cache logs when it has to heal itself. Only a test marked `heals` may cause that."""
     yield
+    for handler in logging.getLogger().handlers:  # a test's Ctrl-C can land inside `logging`
+        while handler.lock is not None and handler.lock._is_owned():
+            handler.release()
     if not request.node.get_closest_marker("heals"):
         records = [r for r in caplog.get_records("call") if r.name == "llamaprefix"]
         assert not [r.getMessage() for r in records if r.levelno >= logging.WARNING]

@@ -11,6 +11,7 @@ from llamaprefix.config import parse_size
 
 def test_all_lists_exactly_the_public_names():
     public = [name for name, value in vars(llamaprefix).items() if callable(value)]
+    public.remove("__getattr__")
     assert llamaprefix.__all__ == sorted(public)
 
 

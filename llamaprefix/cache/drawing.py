@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -15,7 +16,7 @@ from llamaprefix.insight.picture import Picture, Row
 
 _MOST_ROWS, _MOST_CHILDREN, _MOST_NAMESPACES = 200, 12, 20
 _TEXT_TOKENS, _TEXT_CHARACTERS, _FIRST_TURN_CHARACTERS = 1024, 72, 28
-_LEAST_TURN = 12  # characters; a shorter one is a role's name
+_ROLE = re.compile("(system|developer|user|human|assistant|model|tool|ipython):?", re.IGNORECASE)
 
 
 def draw(
@@ -108,7 +109,9 @@ class _Painter:
             decoder.decode(self._reader.octets(span.tokens[-3:]))
         tokens = np.concatenate([s.tokens for s in stretch if s.start < start + _TEXT_TOKENS])
         turns = [_plain(decoder.decode(turn)) for turn in self._reader.turns(tokens)]
-        first, *rest = [turn for turn in turns if len(turn) >= _LEAST_TURN] or [" ".join(turns)]
+        first, *rest = [turn for turn in turns if turn and not _ROLE.fullmatch(turn)] or [
+            " ".join(turns)
+        ]
         text = f"{first[:_FIRST_TURN_CHARACTERS]} … {rest[0]}" if rest else first.strip()
         return f"'{text[:_TEXT_CHARACTERS]}'"
 

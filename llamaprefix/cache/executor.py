@@ -105,7 +105,7 @@ class Executor:
         self.decoding = parts
         at = self.state.table.position
         runs = [
-            Run(p.branch.seq, at(p.branch.seq, p.start), p.tokens, p.rows, p.stays_in_pool)
+            Run(p.branch.seq, at(p.branch.seq, p.start), p.tokens, p.rows, p.stays_in_pool, p.start)
             for p in parts
         ]
         if parts[0].image is None:
@@ -116,13 +116,13 @@ class Executor:
     def generate(self, parts: list[Decoding], sample: NextTokens) -> None:
         """Decode a token of each part, and then those that `sample` gives, until it gives none."""
         logits = self.decode(parts)
-        starts = [(part.branch.seq, self.position(part.branch, part.start)) for part in parts]
+        starts = [(p.branch.seq, self.position(p.branch, p.start), p.start) for p in parts]
         for step in itertools.count(1):
             if not (tokens := sample(logits)):
                 return
             runs = []
-            for (seq, position), token in zip(starts, tokens, strict=True):
-                runs.append(Run(seq, position + step, token, 1))
+            for (seq, position, start), token in zip(starts, tokens, strict=True):
+                runs.append(Run(seq, position + step, token, 1, n_cells=start + step))
             logits = self.engine.decode(runs)
 
     def commit(self, counts: list[int]) -> None:

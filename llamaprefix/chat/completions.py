@@ -68,7 +68,7 @@ class Deltas:
         chunks = []
         if not self._has_begun:
             self._has_begun = True
-            chunks.append(self._choice({"role": "assistant"}))
+            chunks.append(self._choice({"role": "assistant", "content": ""}))
         for event in events:
             match event:
                 case Text(text):

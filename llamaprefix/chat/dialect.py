@@ -80,10 +80,14 @@ class Dialect:
         continues = _continues(chat, options)
         variables = with_thinking(options.template_kwargs)
         variables["add_generation_prompt"] = options.opens_reply and not continues
+        if continues:
+            chat[-1]["content"] += _UNFINISHED
+        prompt = self.template.render(chat, tools, variables)
+        if not prompt.isascii():  # a client that cuts text short can leave half a surrogate pair
+            prompt = prompt.encode(errors="replace").decode()
         if not continues:
-            return self.template.render(chat, tools, variables)
-        chat[-1]["content"] += _UNFINISHED
-        prompt, found, _ = self.template.render(chat, tools, variables).rpartition(_UNFINISHED)
+            return prompt
+        prompt, found, _ = prompt.rpartition(_UNFINISHED)
         if not found:
             raise ArgumentError("messages", "the template drops the message that is to go on")
         return prompt

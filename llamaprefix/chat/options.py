@@ -29,7 +29,10 @@ class ToolChoice(NamedTuple):
                 return cls()
             case "none" | "auto" | "required":
                 return cls(choice)
-            case {"function": {"name": str(name)}} | {"type": "function", "name": str(name)}:
+            case {"function": {"name": str(name)}} | {
+                "type": "function" | "custom",
+                "name": str(name),
+            }:
                 return cls("required", (name,))
             case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)}} | {
                 "mode": "auto" | "required" as mode,

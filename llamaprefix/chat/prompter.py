@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,14 +19,18 @@ from llamaprefix.chat.render import media, pacing, probes
 from llamaprefix.chat.render.escaping import unflagged
 from llamaprefix.chat.render.formats import BuiltInFormat, Format, JinjaFormat
 from llamaprefix.chat.render.messages import for_template
+from llamaprefix.chat.render.pacing import refuse_if_huge
 from llamaprefix.chat.render.trimming import Messages
 from llamaprefix.engine.projector import Projector
 from llamaprefix.engine.sampling import QuickProcessor
 from llamaprefix.engine.vocabulary import Tokenize, Vocabulary
 from llamaprefix.errors import ArgumentError, ContextOverflow
 
+log = logging.getLogger("llamaprefix.settings")
+
 _DEFAULT, _FOR_TOOLS = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 _FEW_MESSAGES = 32
+_NO_PROJECTOR = media.Unusable("images need the model's projector, its mmproj")
 # After this, a template strips from the start of a chat all that it would from the whole.
 _LAST_TURN = [probes.said("assistant", "."), probes.said("user", "")]
 
@@ -54,6 +60,7 @@ class Prompter:
     chat_format: str | None = None  # or one of upstream's, by name
     projector: Projector | None = None
 
+    has_placeholders: bool = False  # for an image that can't be used, in place of an error
     runs_users_code: ClassVar[bool] = False
 
     def dialect(self, *, with_tools: bool) -> Dialect:
@@ -97,7 +104,7 @@ class Prompter:
     ) -> str:
         render = partial(dialect.prompt, tools=tools, options=self.options)
         with contextlib.suppress(pacing.TooSlow):
-            return pacing.lightly(partial(render, messages))
+            return _unless_huge(pacing.lightly(partial(render, messages)), n_ctx)
         with pacing.heavy(pacing.TEMPLATES):
             count = _FEW_MESSAGES
             while n_ctx is not None and 2 * count <= len(messages):
@@ -106,31 +113,46 @@ class Prompter:
                 if (length := len(self.tokenize(start.encode(), False, True))) >= n_ctx:
                     raise ContextOverflow(length, n_ctx)
                 count *= 2
-            return render(messages)
+            return _unless_huge(render(messages), n_ctx)
 
     def _tokenize(self, dialect: Dialect, prompt: str, messages: Messages) -> list[int]:
-        add_bos, chat = not dialect.template.format.writes_bos, list(map(for_template, messages))
-        has_spelt_markers = dialect.escaper.is_needed(prompt)
+        vocabulary, chat = self.vocabulary, list(map(for_template, messages))
+        add_bos = not dialect.template.format.writes_bos
+        bos = [vocabulary.bos] if add_bos and vocabulary.model.add_bos_token() else []
 
         def of_text(text: str) -> list[int]:
             return dialect.escaper.tokens(text, lambda t, special: self.tokenize(t, False, special))
 
-        def bos() -> list[int]:
-            return (
-                [self.vocabulary.bos] if add_bos and self.vocabulary.model.add_bos_token() else []
-            )
+        if urls := media.urls_in(prompt, chat):
+            if (projector := self.projector) is not None:
+                with media.decoded(urls) as images:
+                    texts = [self._stand_in(each, projector.marker) for each in images]
+                    pixels = (each for each in images if not isinstance(each, media.Unusable))
+                    return projector.prompt_of(
+                        media.filled(prompt, chat, texts), pixels, bos, of_text
+                    )
+            prompt = media.filled(prompt, chat, [self._stand_in(_NO_PROJECTOR, "")] * len(urls))
+        if dialect.escaper.is_needed(prompt):
+            return bos + of_text(prompt)
+        return self.tokenize(unflagged(prompt).encode(), add_bos, True)
 
-        if not any("images" in message for message in chat):
-            if has_spelt_markers:
-                return bos() + of_text(prompt)
-            return self.tokenize(unflagged(prompt).encode(), add_bos, True)
-        if (projector := self.projector) is None:
-            raise ArgumentError("messages", "images need the model's projector: give its mmproj")
-        text, urls = media.with_markers(prompt, chat, projector.marker)
-        with media.decoded(urls) as pixels:
-            if has_spelt_markers:
-                return projector.prompt_of_parts(text, pixels, bos(), of_text)
-            return projector.prompt_of(unflagged(text), pixels, add_bos)
+    def _stand_in(self, image: media.Pixels | media.Unusable, marker: str) -> str:
+        if not isinstance(image, media.Unusable):
+            return marker
+        if not self.has_placeholders:
+            raise ArgumentError("messages", image.why)
+        _say_once(image.why)
+        return media.placeholder("image", image.why)
+
+
+def _unless_huge(prompt: str, n_ctx: int | None) -> str:
+    refuse_if_huge(unflagged(prompt), n_ctx)
+    return prompt
+
+
+@functools.cache
+def _say_once(why: str) -> None:
+    log.warning("the model reads a placeholder for an image: %s", why)
 
 
 def _format(

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
+from llamaprefix.chat.render.pacing import refuse_if_huge
 from llamaprefix.chat.render.recognition import chat_target
 from llamaprefix.chat.render.trimming import Messages, messages_to_drop
 from llamaprefix.core.images import FIRST_ID, is_cell
@@ -79,7 +80,7 @@ class Renderer:
             messages, dropped = self.fit(messages, {"tools": tools}, max_tokens)
             tokens = self.render(messages, {"tools": tools})
         else:
-            tokens = self._tokens(prompt)
+            tokens = self._fitting(prompt)
         if len(tokens) >= self._n_ctx:
             raise ContextOverflow(len(tokens), self._n_ctx)
         return tokens, dropped
@@ -95,7 +96,7 @@ class Renderer:
     def prefix(self, prompt: PromptLike, tools: Tools) -> Tokens:
         """What every request that goes on from `prompt` starts with."""
         if (messages := _as_messages(prompt)) is None:
-            return self._tokens(prompt)
+            return self._fitting(prompt)
         return self._shared_start(messages, {"tools": tools}, _CONTINUATIONS, [])
 
     def target(self, prompt: PromptLike, tools: Tools) -> Target:
@@ -207,7 +208,9 @@ class Renderer:
                 self._n_ctx,
                 max_tokens,
                 prompt_size=size_without,
-                text_size=lambda text: len(self._formatter.tokenize(text.encode(), False, False)),
+                text_size=lambda text: len(
+                    self._formatter.tokenize(text.encode(errors="replace"), False, False)
+                ),
             )
         except PromptError:  # the handler has no prompt to measure
             return messages, ()
@@ -217,6 +220,11 @@ class Renderer:
         """With `must_fit`, it may raise `ContextOverflow` where that saves much time."""
         n_ctx = self._n_ctx if must_fit else None
         return self._tokens(self._formatter.tokens(messages, arguments, n_ctx))
+
+    def _fitting(self, prompt: object) -> Tokens:
+        if isinstance(prompt, str):
+            refuse_if_huge(prompt, self._n_ctx)
+        return self._tokens(prompt)
 
     def _tokens(self, prompt: object) -> Tokens:
         if isinstance(prompt, str):

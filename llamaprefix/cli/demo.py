@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Annotated, Any
 
@@ -16,10 +15,12 @@ from llama_cpp.llama import Llama as StockLlama
 from rich.progress import track
 from rich.table import Table
 
+from llamaprefix.cli import hub
+from llamaprefix.cli.options import MODEL_HELP
 from llamaprefix.cli.output import failing_as, notes, out, printable
 from llamaprefix.dropin.attributes import raw_context
 from llamaprefix.dropin.llama import Llama
-from llamaprefix.testing import smollm2, tiny_model
+from llamaprefix.testing import tiny_model
 from llamaprefix.testing.prose import EDITS, prose
 
 _USERS, _TURNS, _NOTES_TOKENS, _REPLY_TOKENS, _EDIT_TOKENS = 4, 3, 700, 16, 96
@@ -33,12 +34,7 @@ class _Turn:
 
 
 def demo(
-    model: Annotated[
-        Path | None,
-        typer.Argument(
-            exists=True, dir_okay=False, help="A GGUF file. Without one, SmolLM2 is fetched."
-        ),
-    ] = None,
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Default: SmolLM2.")] = None,
     tiny: Annotated[
         bool, typer.Option("--tiny", help="Use a tiny random model, which needs no network.")
     ] = False,
@@ -46,16 +42,12 @@ def demo(
     """Let four users chat in turn, on stock Llama and on llamaprefix."""
     if model is not None and tiny:
         raise typer.BadParameter("give a MODEL or --tiny, not both")
-    if model is None and not tiny:
-        notes.print("Getting SmolLM2-135M-Instruct (a download of 270 MB the first time)")
-        with failing_as("can't fetch SmolLM2 (--tiny needs no network)"):
-            model = smollm2()
-    model = model or tiny_model()
+    path = tiny_model() if tiny else hub.find(model).model if model else hub.demo_model()
 
-    with ExitStack() as stack, failing_as(f"can't chat with {printable(model)}"):
+    with ExitStack() as stack, failing_as(f"can't chat with {printable(path)}"):
         settings: dict[str, Any] = {"n_ctx": 2048, "verbose": False}
-        stock = stack.enter_context(closing(StockLlama(str(model), **settings)))
-        ours = stack.enter_context(closing(Llama(model, prefix_cache={"draft": True}, **settings)))
+        stock = stack.enter_context(closing(StockLlama(str(path), **settings)))
+        ours = stack.enter_context(closing(Llama(path, prefix_cache={"draft": True}, **settings)))
         pairs = zip(
             _chat(stock), _chat(ours), strict=True
         )  # in turn, so that drift favours neither
@@ -64,7 +56,7 @@ def demo(
             (_edit(stock, each), _edit(ours, each))
             for each in track(EDITS[:3], "Editing", console=notes)
         ]
-    _show(printable(model.name), *zip(*turns, strict=True))
+    _show(printable(path.name), *zip(*turns, strict=True))
     theirs, drafted = (median(speeds) for speeds in zip(*edits, strict=True))
     out.print(
         f"Editing a text, with draft=True: {drafted:,.0f} tokens a second, from {theirs:,.0f}.",

@@ -10,12 +10,15 @@ from typing import Annotated
 import typer
 from rich.progress import track
 
-from llamaprefix.chat.render.formats import require_plain_format
+from llamaprefix.cli import hub
+from llamaprefix.cli.options import MODEL_HELP
 from llamaprefix.cli.output import failing_as, notes, out, printable
+from llamaprefix.cli.prompt_files import read_object, read_template
 from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.replay.files import Foreign
 from llamaprefix.replay.findings import Findings, Replay
 from llamaprefix.replay.log import read_log
+from llamaprefix.serve.settings import Defaults
 
 _MOST_NAMED = 10
 _BELOW_MINIMUM = 3  # 1 is an error, and 2 a bad option
@@ -46,16 +49,21 @@ def explain(
             help="Requests, as JSONL or JSON; - is stdin.",
         ),
     ],
-    model: Annotated[
-        Path, typer.Option(exists=True, dir_okay=False, help="A GGUF file. No weights are loaded.")
-    ],
+    model: Annotated[str, typer.Option(help=f"{MODEL_HELP} No weights are loaded.")],
     transcripts: Annotated[
         bool, typer.Option("--transcripts", help="Each entry is a whole chat: replay every turn.")
     ] = False,
     capacity_tokens: Annotated[
         int, typer.Option(min=1, max=2**40, help="How many tokens RAM holds.")
     ] = 2_000_000,
-    n_ctx: Annotated[int, typer.Option(min=1, help="As deployed; it spaces checkpoints.")] = 8192,
+    n_ctx: Annotated[
+        int | None, typer.Option(min=1, help="It spaces checkpoints. Default: the trained length.")
+    ] = None,
+    lookahead: Annotated[bool, typer.Option(help="As on the server.")] = True,
+    chat_template_file: Annotated[
+        Path | None, typer.Option(exists=True, dir_okay=False, help="As on the server.")
+    ] = None,
+    chat_template_kwargs: Annotated[str, typer.Option(help="As on the server.")] = "{}",
     chat_format: Annotated[str | None, typer.Option(help="Default: the model's template.")] = None,
     min_hit_rate: Annotated[
         float, typer.Option(min=0, max=1, help="Exit with 3 below this share, from 0 to 1.")
@@ -65,8 +73,13 @@ def explain(
     """Show the reuse that logged requests get, and the causes of the rest by tokens lost."""
     skipped = _Skipped()
     with failing_as("can't explain"):
-        require_plain_format(chat_format)
-        replay = Replay(Vocabulary.from_file(model), capacity_tokens, n_ctx, chat_format)
+        defaults = Defaults(
+            chat_format=chat_format,
+            chat_template=read_template(chat_template_file) if chat_template_file else None,
+            template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
+        )
+        vocabulary = Vocabulary.from_file(hub.find(model).model)
+        replay = Replay(vocabulary, capacity_tokens, n_ctx, defaults, lookahead=lookahead)
         requests = read_log(log, transcripts=transcripts, on_error=skipped.note)
         for request in track(requests, "Replaying", console=notes, transient=True):
             try:

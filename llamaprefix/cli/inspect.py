@@ -10,7 +10,8 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from llamaprefix.cache.manager import KVCacheManager
-from llamaprefix.cli.options import ModelPath
+from llamaprefix.cli import hub
+from llamaprefix.cli.options import ModelName
 from llamaprefix.cli.output import failing_as, out, printable
 from llamaprefix.config import parse_size
 from llamaprefix.core.memory import SlidingWindow
@@ -29,13 +30,13 @@ _REUSED = {
 
 
 def inspect(
-    model: ModelPath,
+    model: ModelName,
     ram: Annotated[str, typer.Option(help="The budget to count tokens for.")] = "2GiB",
 ) -> None:
     """Show a model's kind of memory, what is reused, and what a RAM budget holds."""
     with failing_as(f"can't inspect {printable(model)}"):
         budget = parse_size("--ram", ram)
-        llm = Llama(model, n_ctx=256, verbose=False)
+        llm = Llama(hub.find(model).model, n_ctx=256, verbose=False)
     with closing(llm):
         facts = {"Architecture": printable(llm.metadata.get("general.architecture"))}
         if (loaded := model_of(llm)) is None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from enum import Enum
-from pathlib import Path
 from typing import Annotated
 
 import llama_cpp
 import typer
 
-ModelPath = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A GGUF file.")]
+MODEL_HELP = "A GGUF file, or OWNER/REPO[:QUANT] on the Hugging Face Hub."
+ModelName = Annotated[str, typer.Argument(help=MODEL_HELP)]
 ApiKeys = Annotated[
     list[str] | None,
     typer.Option(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from collections.abc import Iterator
+from importlib.metadata import requires
 
 import typer
 from rich.console import Console
@@ -28,10 +30,12 @@ def failing_as(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def needing_extra(extra: str) -> Iterator[None]:
-    """Round the imports of an optional part."""
+    """Round the imports of an optional part. The cure holds however this package was installed."""
     try:
         yield
     except ModuleNotFoundError as error:
-        cure = f"in a clone of llamaprefix, run: pip install '.[{extra}]'"
-        notes.print(f"Error: {error.name} is not installed; {cure}", soft_wrap=True)
+        needs = (each.partition(";") for each in requires("llamaprefix") or ())
+        wanted = [name.strip() for name, _, marker in needs if extra in marker]
+        cure = shlex.join(["pip", "install", *wanted])
+        notes.print(f"Error: {error.name} is not installed; run: {cure}", soft_wrap=True)
         raise typer.Exit(1) from error

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ValidationError
 
-from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
+from llamaprefix.chat.options import ChatOptions
+from llamaprefix.cli import hub
+from llamaprefix.cli.options import MODEL_HELP, ApiKeys, KeyType, Tenants
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
-from llamaprefix.cli.prompt_files import read_entries, read_object, read_text
-from llamaprefix.config import parse_size
-from llamaprefix.serve.protocols.bodies import Prompted, Sampling
+from llamaprefix.cli.prompt_files import read_entries, read_object, read_template
+from llamaprefix.config import as_config, parse_size
+from llamaprefix.model.sizing import AGENT_CONTEXT
+from llamaprefix.serve.protocols.bodies import Sampling
 from llamaprefix.serve.query import Query
-from llamaprefix.serve.settings import MAX_QUEUE, N_CTX, Defaults, Settings
+from llamaprefix.serve.settings import MAX_BODY, MAX_QUEUE, Defaults, Settings
 from llamaprefix.serve.tenants import tenants_by_digest
 
 if TYPE_CHECKING:
@@ -35,7 +39,7 @@ def _option(panel: str, meaning: str | None = None, **settings: Any) -> Any:
 
 
 def serve(
-    model: ModelPath,
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Default: SmolLM2.")] = None,
     host: Annotated[str, _option("Server")] = "127.0.0.1",
     port: Annotated[int, _option("Server", "0 takes a free one.", min=0, max=65535)] = 8000,
     api_key: ApiKeys = None,
@@ -52,9 +56,7 @@ def serve(
     share_users: Annotated[
         bool, _option("Keys", "End users whom requests name share their key's namespace.")
     ] = False,
-    max_body: Annotated[
-        str | None, _option("Server", "A larger body gets 413. Default: by --n-ctx.")
-    ] = None,
+    max_body: Annotated[str, _option("Server", "A larger body gets 413.")] = f"{MAX_BODY >> 20}MiB",
     max_queue: Annotated[
         int, _option("Server", "With so many in flight, a request gets 429.", min=1)
     ] = MAX_QUEUE,
@@ -63,7 +65,10 @@ def serve(
     ] = None,
     log_requests: Annotated[bool, _option("Server", "A line for each, without its text.")] = True,
     alias: Annotated[str | None, _option("Model", "Its name. Default: the file's.")] = None,
-    n_ctx: Annotated[int, _option("Model", "The most tokens in one request.", min=1)] = N_CTX,
+    n_ctx: Annotated[
+        int | None,
+        _option("Model", "The most tokens in one request. Default: by free memory.", min=1),
+    ] = None,
     n_threads: Annotated[
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
     ] = None,
@@ -78,7 +83,8 @@ def serve(
     ] = None,
     chat_format: Annotated[str | None, _option("Model", "Default: the model's template.")] = None,
     chat_template_file: Annotated[
-        Path | None, _option("Model", "A Jinja template to use.", exists=True, dir_okay=False)
+        Path | None,
+        _option("Model", "A template, or a file that has one.", exists=True, dir_okay=False),
     ] = None,
     type_k: Annotated[KeyType, _option("Model", case_sensitive=False)] = KeyType.F16,
     type_v: Annotated[KeyType, _option("Model", case_sensitive=False)] = KeyType.F16,
@@ -123,11 +129,10 @@ def serve(
     gpus_per_replica: Annotated[float, _option("Ray", min=0)] = 0,
 ) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
-    with needing_extra("server"):
-        import uvicorn
+    import uvicorn
 
-        from llamaprefix.serve.http.app import make_app
-        from llamaprefix.serve.http.gate import GRACE_SECONDS, Rules, is_loopback
+    from llamaprefix.serve.http.app import make_app
+    from llamaprefix.serve.http.gate import GRACE_SECONDS, Rules, is_loopback
 
     # uvicorn finishes the running requests and then raises the signal again, for this handler.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -157,6 +162,7 @@ def serve(
             "draft": draft,
             "lookahead": lookahead,
         }
+        as_config(cache)  # before a download
         tenants = tenants_by_digest(api_key or (), tenant or ())
         if not (tenants or allow_keyless or is_loopback(host)):
             raise ValueError(
@@ -177,25 +183,28 @@ def serve(
         defaults = Defaults(
             alias=alias,
             chat_format=chat_format,
-            mmproj=str(mmproj.absolute()) if mmproj else None,
-            chat_template=read_text(chat_template_file) if chat_template_file else None,
+            chat_template=read_template(chat_template_file) if chat_template_file else None,
             template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
             sampling=sampling.sampling(),
             shared=tuple(each for path in shared_prompt or () for each in _shared(path)),
         )
-        settings = Settings(
-            str(model.absolute()), llama, cache, len(set(tenants.values())), replicas or 1, defaults
-        )
         rules = Rules(
             tenants=tenants,
             metrics_key=metrics_key,
-            max_body=parse_size("--max-body", max_body or settings.max_body),
+            max_body=parse_size("--max-body", max_body),
             max_queue=max_queue,
             cors_origins=tuple(origin.rstrip("/").lower() for origin in cors_origin or ()),
             is_local=is_loopback(host),
             share_users=share_users,
         )
         listener = stack.enter_context(_listen(host, port))
+        files = hub.find(model) if model else hub.ModelFiles(hub.demo_model())
+        if projector := mmproj or files.mmproj:
+            defaults = replace(defaults, mmproj=str(projector.absolute()))
+        n_tenants = len(set(tenants.values()))
+        settings = Settings(
+            str(files.model.absolute()), llama, cache, n_tenants, replicas or 1, defaults
+        )
         if replicas or ray_address:
             service = _on_ray(stack, settings, ray_address, replicas or 1, gpus_per_replica)
         else:
@@ -205,27 +214,33 @@ def serve(
             notes.print(f"Note: {service.lack_of_tools}, so {cure}.", soft_wrap=True)
         if log_requests:
             _show_request_log()
-        address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}"
-        greeting = (
-            f"Serving {service.model} at {url}/v1, with an overview of the cache at {url}/cache"
-        )
-        notes.print(printable(greeting), soft_wrap=True)
+        _greet(service, listener, has_keys=bool(tenants))
         app = make_app(service, rules)
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=GRACE_SECONDS)
         uvicorn.Server(config).run([listener])
 
 
+def _greet(service: Service, listener: socket.socket, *, has_keys: bool) -> None:
+    host, port, *_ = listener.getsockname()
+    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    key = "YOUR_KEY" if has_keys else "none"
+    n_ctx = asyncio.run(service.n_ctx())
+    limit = f"A request may have {n_ctx:,} tokens with its reply; --n-ctx sets that."
+    lines = [
+        limit + " Coding agents need more." * (n_ctx < AGENT_CONTEXT // 2),
+        f"For OpenAI's clients:    export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={key}",
+        f"For Anthropic's clients: export ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key}",
+        f"Serving {service.model} at {url}/v1, with an overview of the cache at {url}/cache",
+    ]
+    notes.print("\n".join(map(printable, lines)), soft_wrap=True)
+
+
 def _shared(path: Path) -> Iterator[Query]:
     for entry in read_entries(path, as_system=True):
-        try:
-            yield Prompted.model_validate(
-                {"messages": entry.prompt, "tools": entry.tools}
-            ).request()
-        except ValidationError as error:
-            problem = error.errors()[0]
-            field = ".".join(map(str, problem["loc"]))
-            raise ValueError(f"{entry.place}: {field}: {problem['msg']}") from error
+        if entry.refusal or not entry.is_chat:
+            raise ValueError(f"{entry.place}: {entry.refusal or 'it must be a chat, not a prompt'}")
+        options = ChatOptions(template_kwargs=entry.options.template_kwargs)
+        yield Query(messages=entry.prompt, tools=entry.tools, options=options)
 
 
 def _show_request_log() -> None:

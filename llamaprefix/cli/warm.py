@@ -12,10 +12,12 @@ import typer
 from rich.filesize import decimal
 from rich.progress import Progress
 
+from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.renderer import Renderer
-from llamaprefix.cli.options import ApiKeys, KeyType, ModelPath, Tenants
+from llamaprefix.cli import hub
+from llamaprefix.cli.options import ApiKeys, KeyType, ModelName, Tenants
 from llamaprefix.cli.output import failing_as, notes, out
-from llamaprefix.cli.prompt_files import Entry, read_entries, read_object, read_text
+from llamaprefix.cli.prompt_files import read_entries, read_object, read_template
 from llamaprefix.config import CacheConfig
 from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.tokens import Tokens
@@ -24,6 +26,7 @@ from llamaprefix.errors import TEMPLATE_FAULTS, PromptError, StoreError
 from llamaprefix.model.model import Model
 from llamaprefix.model.options import Options
 from llamaprefix.model.prefix_cache import PrefixCache
+from llamaprefix.replay.log import Logged
 from llamaprefix.report import Report
 from llamaprefix.serve.settings import Defaults
 from llamaprefix.serve.tenants import Tenant, tenants_by_digest
@@ -35,7 +38,7 @@ _Type = Annotated[KeyType, typer.Option(case_sensitive=False, rich_help_panel=_A
 
 
 def warm(
-    model: ModelPath,
+    model: ModelName,
     files: Annotated[
         list[Path],
         typer.Argument(exists=True, dir_okay=False, help="Text, or chats in .json or .jsonl."),
@@ -46,9 +49,11 @@ def warm(
         bool, typer.Option("--system", help="Text files are system prompts.")
     ] = False,
     n_ctx: Annotated[
-        int,
-        typer.Option(min=1, help="The longest prompt. On LongRoPE models, as in the application."),
-    ] = 8192,
+        int | None,
+        typer.Option(
+            min=1, help="On LongRoPE models, as in the application. Default: the server's."
+        ),
+    ] = None,
     n_gpu_layers: int = 0,
     api_key: ApiKeys = None,
     tenant: Tenants = None,
@@ -75,13 +80,19 @@ def warm(
         namespaces = [SHARED] if shared else _namespaces(tenants, namespace)
         defaults = Defaults(
             chat_format=chat_format,
-            chat_template=read_text(chat_template_file) if chat_template_file else None,
+            chat_template=read_template(chat_template_file) if chat_template_file else None,
             template_kwargs=read_object("--chat-template-kwargs", chat_template_kwargs),
         )
         llm = Llama(
-            model,
+            hub.find(model).model,
             prefix_cache=CacheConfig(
-                ram="512MiB", directory=directory, disk=disk, deterministic=deterministic
+                ram="512MiB",
+                directory=directory,
+                disk=disk,
+                deterministic=deterministic,
+                tune=True,
+                draft=False,
+                lookahead=False,
             ),
             n_ctx=n_ctx,
             n_gpu_layers=n_gpu_layers,
@@ -96,12 +107,13 @@ def warm(
         with closing(llm):
             if (loaded := model_of(llm)) is None:
                 raise PromptError("this model's kind of memory is not cached")
-            prompter = defaults.prompter(loaded.vocabulary, loaded.vocabulary.tokenize)
-            served = loaded.renderer(prompter)
+            stock = renderer_of(llm)
             is_for_the_server = defaults != Defaults(chat_format=chat_format)
-            first = served if is_for_the_server else renderer_of(llm)
-            prefixes = [_Prefix(entry, first, served) for entry in entries]
-            reports = _warm_all(loaded, served, namespaces, prefixes)
+            prefixes = [
+                _Prefix(entry, loaded, defaults, None if is_for_the_server else stock)
+                for entry in entries
+            ]
+            reports = _warm_all(loaded, stock, namespaces, prefixes)
             _check_stored(loaded, namespaces, prefixes)
             size = llm.prefix_cache.stats().disk_bytes
     out.print(
@@ -114,18 +126,25 @@ def warm(
 class _Prefix:
     """An entry as stock's handler renders it and as the server does, where the two differ."""
 
-    def __init__(self, entry: Entry, first: Renderer, served: Renderer) -> None:
+    def __init__(
+        self, entry: Logged, model: Model, defaults: Defaults, stock: Renderer | None
+    ) -> None:
         self.place = entry.place
         self.forms: list[Tokens] = []
+        options = ChatOptions(template_kwargs=entry.options.template_kwargs)
+        served = model.renderer(
+            defaults.prompter(model.vocabulary, model.vocabulary.tokenize, options)
+        )
+        if stock is not None and entry.given:
+            with suppress(*TEMPLATE_FAULTS):
+                self._add(stock.prefix(entry.given, entry.tools))
         try:
-            self._add(first, entry)
+            self._add(served.prefix(entry.prompt, entry.tools))
         except TEMPLATE_FAULTS as error:
-            raise PromptError(f"{entry.place}: {error}") from error
-        with suppress(*TEMPLATE_FAULTS):
-            self._add(served, entry)
+            if not self.forms:
+                raise PromptError(f"{entry.place}: {error}") from error
 
-    def _add(self, renderer: Renderer, entry: Entry) -> None:
-        tokens = renderer.prefix(entry.prompt, entry.tools)
+    def _add(self, tokens: Tokens) -> None:
         if not any(np.array_equal(tokens, form) for form in self.forms):
             self.forms.append(tokens)
 

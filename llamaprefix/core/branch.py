@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from llamaprefix.core.ghosts import Access
 from llamaprefix.core.span import Span
@@ -41,6 +41,14 @@ class Handle:
 
     def is_approximate(self) -> bool:
         return self.tip is not None and self.tip.approximate
+
+    def for_lookahead(self, *, is_outgrown: bool) -> Handle:
+        """It counts as part of this finished request, so the eviction policy learns nothing.
+
+        With `is_outgrown`, the chat goes on without the reply as this request decoded it.
+        """
+        access = replace(self.access, previous=self.access.request if is_outgrown else None)
+        return Handle(self.namespace, began=self.began, access=access, is_lookahead=True)
 
     def resident(self) -> Branch | None:
         """Its branch, unless that was moved out or taken over."""

@@ -22,6 +22,7 @@ class Run(NamedTuple):
     tokens: Tokens
     rows: int  # so many of the last tokens ask for logits
     stays_in_pool: bool = False  # its caller may read the logits from the context itself
+    n_cells: int = 0  # at most so many come before it; images can make them more than positions
 
 
 class BatchBuffer:

@@ -36,12 +36,12 @@ _LEAST_FILL = 0.6  # in a batch, every stream attends over as many cells as the 
 
 
 def mirror_params(
-    params: api.llama_context_params, n_ctx: int, streams: int
+    params: api.llama_context_params, cells: int, streams: int
 ) -> api.llama_context_params:
-    """Those of a context without flash attention, in which each sequence has cells of its own."""
+    """Those of a context without flash attention, in which each sequence has `cells` of its own."""
     own = api.llama_context_params.from_buffer_copy(params)
     own.flash_attn_type, own.kv_unified = api.LLAMA_FLASH_ATTN_TYPE_DISABLED, False
-    own.n_ctx, own.n_seq_max = streams * padded(n_ctx), streams
+    own.n_ctx, own.n_seq_max = streams * padded(cells), streams
     own.n_batch = own.n_ubatch = own.n_outputs_max = TILE
     return own
 
@@ -52,6 +52,7 @@ class Mirror(LlamaEngine):
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         super().__init__(ctx, params)
         self.streams = self._n_sequences = params.n_seq_max
+        self.longest = self.n_cells // self.streams  # cells of one sequence
         self._has_partial = classify(self._model).needs_checkpoints
 
     def read(self, blob: Blob) -> SavedState:
@@ -111,7 +112,7 @@ class MirroredEngine(LlamaEngine):
                     self._start_copy(run.seq, runs)
             return [self.decode_in_mirror([run])[0].copy() for run in runs]
         there = []
-        for seq, position, tokens, rows, _ in runs:
+        for seq, position, tokens, rows, *_ in runs:
             copy = self._copies.get(seq) or self._start_copy(seq, runs)
             copy.is_ahead = True
             there.append(Run(copy.stream, position, tokens, rows))
@@ -237,7 +238,7 @@ class MirroredEngine(LlamaEngine):
             self._recent[run.seq] = now, in_a_row
             are_due &= run.seq in self._copies or in_a_row >= LEAST_TOKENS
             total, longest = total + run.position, max(longest, run.position)
-            if run.stays_in_pool:
+            if run.stays_in_pool or max(run.position, run.n_cells) + count > self.mirror.longest:
                 return False
         is_barred = self._is_shared or self._is_shift_pending
         if is_barred or count >= TILE or total < LEAST_CELLS * len(runs):

@@ -81,32 +81,31 @@ class Projector:
         projector.marker = marker
         return projector
 
-    def prompt_of(self, text: str, pixels: Sequence[NDArray[np.uint8]], add_bos: bool) -> list[int]:
-        """`text` has a `marker` for each array of RGB rows."""
-        mtmd, octets = self.mtmd, text.encode()
+    def prompt_of(
+        self,
+        text: str,
+        pixels: Iterator[NDArray[np.uint8]],
+        first: list[int],
+        of_text: Callable[[str], list[int]],
+    ) -> list[int]:
+        """`text` has a `marker` for each array of RGB rows, and `of_text` tokenizes the rest."""
+        prompt = ImagePrompt(first)
+        prompt.images = {}
+        for part in re.split(f"((?:{re.escape(self.marker)})+)", text):
+            count = part.count(self.marker)
+            ids = self._of_images(part, itertools.islice(pixels, count)) if count else of_text(part)
+            prompt += ids
+            prompt.images |= images_of(ids)
+        return prompt
+
+    def _of_images(self, markers: str, pixels: Iterator[NDArray[np.uint8]]) -> list[int]:
+        mtmd, octets = self.mtmd, markers.encode()
         with contextlib.ExitStack() as stack:
             bitmaps = [mtmd.mtmd_bitmap_init(*each.shape[1::-1], pointer(each)) for each in pixels]
             for bitmap in bitmaps:
                 stack.callback(mtmd.mtmd_bitmap_free, bitmap)
-            given = mtmd.mtmd_input_text(octets, len(octets), add_bos, True)
+            given = mtmd.mtmd_input_text(octets, len(octets), False, True)
             return self.tokenize(ctypes.byref(given), bitmaps)
-
-    def prompt_of_parts(
-        self,
-        text: str,
-        pixels: Sequence[NDArray[np.uint8]],
-        first: list[int],
-        of_text: Callable[[str], list[int]],
-    ) -> list[int]:
-        """As `prompt_of`, after the ids in `first`, and `of_text` tokenizes between the images."""
-        prompt, unused = ImagePrompt(first), iter(pixels)
-        prompt.images = {}
-        for part in re.split(f"((?:{re.escape(self.marker)})+)", text):
-            shown = list(itertools.islice(unused, part.count(self.marker)))
-            ids = self.prompt_of(part, shown, add_bos=False) if shown else of_text(part)
-            prompt += ids
-            prompt.images |= images_of(ids)
-        return prompt
 
     def tokenize(self, text: Any, bitmaps: Sequence[Any]) -> list[int]:
         """From the arguments of `mtmd_tokenize`."""

@@ -38,6 +38,8 @@ JINJAS_CRITERION = "Jinja2ChatFormatter.__call__.<locals>.stop_on_last_token"
 
 library = api._lib  # for the C functions that have no binding
 _KV_ROWS = b"Flash Attention over K/V rows enabled"
+POOL_PAST_TRAINING = b"possible training context overflow"
+VALUES_PADDED = b"FA is not enabled - padding V cache"
 log_lock = forking.fork_safe_lock()
 
 
@@ -60,6 +62,7 @@ class Capabilities:
 
     def __init__(self) -> None:
         self.idle_cells_are_free = False  # a sequence attends over its own cells alone
+        self.untrue: set[bytes] = set()  # warnings that don't hold for the model as we run it
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -68,7 +71,8 @@ class Capabilities:
 
         def hear(level: int, text: bytes, _: object) -> None:
             self.idle_cells_are_free |= _KV_ROWS in text
-            before(level, text, data)
+            if not any(warning in text for warning in self.untrue):
+                before(level, text, data)
 
         callback = api.llama_log_callback(hear)
         with log_lock:

@@ -6,6 +6,7 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from llamaprefix.engine.upstream import LlamaContext
 from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.errors import ConfigError, EngineError, StateError
 from llamaprefix.model.model import Model
+from llamaprefix.model.sizing import Sizes
 from llamaprefix.model.tuning import Chosen, Tuner, is_offloaded
 from llamaprefix.scheduler.advice import Advice, Limit
 from llamaprefix.scheduler.loop import EngineLoop
@@ -99,7 +101,8 @@ class Loader:
         exact = determinism.arguments(arguments) if config.deterministic else {}
         self._arguments = {**arguments, **exact}
         self._path = path
-        self._given = self._config = config  # the second gets what the tuner chooses
+        self._config = config
+        self._sizes: Sizes | None = None  # that the tuner has chosen
         self._n_ctx = arguments.get("n_ctx", _STOCK_N_CTX)
         self._capabilities = upstream.Capabilities()
         self._proven: tuple[LlamaEngine, Pool] | None = None
@@ -113,9 +116,14 @@ class Loader:
             super(LoadingLlama, llm).__init__(self._path, **self._arguments)
 
     def shape(self, params: api.llama_context_params, model: api.llama_model_p) -> None:
+        if self._tuner is not None and self._sizes is None:
+            self._sizes = sizes = self._tuner.sizes(model)
+            self._n_ctx = sizes.n_ctx
+            parallel = self._tuner.parallel(model)
+            self._config = replace(self._config, pool_tokens=sizes.pool, parallel=parallel)
         n_ctx = self._n_ctx = self._n_ctx or api.llama_model_n_ctx_train(model)
-        if self._tuner is not None:
-            self._config = self._tuner.sized(self._given, model, n_ctx)
+        if n_ctx <= api.llama_model_n_ctx_train(model):  # only the pool may be longer
+            self._capabilities.untrue.add(upstream.POOL_PAST_TRAINING)
         drafts = self._config.draft or self._arguments.get("draft_model") is not None
         settings.share_one_pool(params, model, n_ctx=n_ctx, config=self._config, drafts=drafts)
 
@@ -210,12 +218,15 @@ class Loader:
     def _add_mirror(self, context: LlamaContext, stack: ExitStack) -> None:
         assert self._proven is not None
         params, pool = context.params, self._proven[1]
-        streams = min(self._tuner.mirrored if self._tuner else 0, pool.branches)
+        if (sizes := self._sizes) is None:
+            return
+        streams = min(sizes.mirrored, pool.branches)
         keeps_old_windows = params.swa_full and api.llama_model_n_swa(context.model.model) > 0
         is_barred = keeps_old_windows or pool.idle_cells_cost or self._arguments.get("lora_path")
         if is_barred or not streams or params.type_v != api.GGML_TYPE_F16 or params.embeddings:
             return
-        own = mirror_params(params, self._n_ctx, streams)
+        self._capabilities.untrue.add(upstream.VALUES_PADDED)  # the pool does have flash attention
+        own = mirror_params(params, sizes.stream, streams)
         mirror = LlamaContext(model=context.model, params=own, verbose=context.verbose)
         stack.callback(mirror.close)
         engine = MirroredEngine(context.ctx, params, Mirror(mirror.ctx, own))
@@ -252,6 +263,7 @@ def _chosen(llm: LoadingLlama, loop: EngineLoop) -> Chosen:
     return Chosen(
         is_offloaded=is_offloaded(llm.model_params.n_gpu_layers),
         flash_attn=llm.context_params.flash_attn_type == api.LLAMA_FLASH_ATTN_TYPE_ENABLED,
+        n_ctx=loop.manager.n_ctx,
         n_threads=llm.n_threads,
         n_threads_batch=llm.n_threads_batch,
         n_batch=llm.n_batch,

@@ -9,7 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from llamaprefix import forking
 from llamaprefix.core.branch import Handle
@@ -123,11 +123,7 @@ class Lookahead:
             log_fault("lookahead")
 
     def _decode(self, chat: _Chat, tokens: Tokens, is_trimmed: bool) -> None:
-        """It counts as part of the finished request, so the eviction policy learns nothing."""
-        access = chat.finished.access
-        outgrown = None if is_trimmed else access.request  # whose reply the chat goes on without
-        handle = Handle(chat.finished.namespace, access=replace(access, previous=outgrown))
-        handle.is_lookahead, handle.began = True, chat.finished.began
+        handle = chat.finished.for_lookahead(is_outgrown=not is_trimmed)
         request = warm_up(handle, tokens, cancel=self._stopped)
         try:
             with contextlib.suppress(NotWorthIt):

@@ -6,7 +6,7 @@ docs/server.md gives the reason for each setting. None of them changes which sta
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,11 +15,11 @@ from llama_cpp import llama_cpp as api
 from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.engine import devices, settings
 from llamaprefix.engine.kinds import classify, hyperparameter
+from llamaprefix.model.sizing import AGENT_CONTEXT, Sizes, default_context, divide
 
-_CONTEXTS_ON_CPU, _CONTEXTS_ON_GPU = 4, 16  # the most that the pool holds
+_USUAL_CONTEXT = 8192  # a default context has the RoPE factors that one of this size has
 _BATCH_ON_CPU, _BATCH_ON_GPU = 512, 2048
-_DENSE_PARALLEL = 32
-_MIRRORED = 4  # sequences at most
+_DENSE_PARALLEL, _OTHER_PARALLEL = 32, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,7 @@ class Chosen:
 
     is_offloaded: bool
     flash_attn: bool
+    n_ctx: int
     n_threads: int
     n_threads_batch: int
     n_batch: int
@@ -39,6 +40,7 @@ class Chosen:
     def __str__(self) -> str:
         """In the names of the server's options."""
         parts = [
+            f"--n-ctx {self.n_ctx}",
             "--flash-attn" if self.flash_attn else "--no-flash-attn",
             f"--n-threads {self.n_threads} ({self.n_threads_batch} for prompts)",
             f"--n-batch {self.n_batch}",
@@ -51,7 +53,7 @@ class Chosen:
 
 
 class Tuner:
-    """Chooses in two steps: `arguments` before the weights are loaded, and `sized` after.
+    """Chooses in two steps: `arguments` before the weights are loaded, and `sizes` after.
 
     Whatever the caller has given stands. `neighbours` replicas share the host.
     """
@@ -62,7 +64,10 @@ class Tuner:
         layers = given.get("n_gpu_layers", 0 if config.deterministic else -1)
         self._is_offloaded = is_offloaded(layers)
         self._neighbours = neighbours
+        self._has_context = "n_ctx" in given
+        self._given = config
         self.arguments = {
+            "n_ctx": _USUAL_CONTEXT,  # until the weights say how much fits
             "n_threads": max(min(cores, 4), cores // 2),
             "n_threads_batch": given.get("n_threads", cores),
             "n_gpu_layers": layers,
@@ -70,39 +75,52 @@ class Tuner:
             "flash_attn": True,
             "swa_full": config.deterministic,
         } | given
-        self.mirrored = 0  # how many sequences a mirror has memory for, once the pool is `sized`
 
-    def sized(self, config: CacheConfig, model: api.llama_model_p, n_ctx: int) -> CacheConfig:
-        """`config` with a pool and a batch size. On CPU the pool leaves room for a mirror."""
-        if config.deterministic:
-            return config
-        memory, has_flash = classify(model), self.arguments["flash_attn"]
-        contexts = int(self._spare_bytes(config, model) / (n_ctx * _token_bytes(model)))
-        if config.pool_tokens is None and has_flash and memory.has_cells:
-            if self._is_offloaded:
-                pooled = min(contexts, _CONTEXTS_ON_GPU)
-            else:
-                pooled = min(contexts - 1, _CONTEXTS_ON_CPU)
-            tokens = min(pooled * n_ctx, settings.most_cells(model, n_ctx))
-            config = replace(config, pool_tokens=max(tokens, n_ctx))
-        if config.parallel is None and not memory.needs_checkpoints:
-            config = replace(config, parallel=_DENSE_PARALLEL)
-        if has_flash and memory.has_cells and not self._is_offloaded:
-            pooled = -(-(config.pool_tokens or n_ctx) // n_ctx)
-            self.mirrored = max(0, min(contexts - pooled, pooled, _MIRRORED))
-        return config
+    def sizes(self, model: api.llama_model_p) -> Sizes:
+        config, memory = self._given, classify(model)
+        is_pooled = self.arguments["flash_attn"] and memory.has_cells and not config.deterministic
+        has_mirror = is_pooled and not self._is_offloaded
+        spare = int(self._spare_bytes(config, model) / _token_bytes(model))
+        n_ctx = self.arguments["n_ctx"] or api.llama_model_n_ctx_train(model)
+        if not self._has_context:
+            fitting = default_context(
+                spare, api.llama_model_n_ctx_train(model), has_mirror=has_mirror
+            )
+            if not self.arguments["flash_attn"]:  # its buffer of scores grows with the context
+                fitting = min(fitting, AGENT_CONTEXT)
+            n_ctx = _with_usual_rope(model, min(fitting, config.pool_tokens or fitting))
+        most = min(settings.most_cells(model, n_ctx), self.parallel(model) * n_ctx)
+        return divide(
+            spare,
+            n_ctx,
+            config.pool_tokens,
+            most if is_pooled else n_ctx,
+            has_mirror=has_mirror,
+            is_offloaded=self._is_offloaded,
+        )
+
+    def parallel(self, model: api.llama_model_p) -> int:
+        usual = _OTHER_PARALLEL if classify(model).needs_checkpoints else _DENSE_PARALLEL
+        return self._given.parallel or (1 if self._given.deterministic else usual)
 
     def _spare_bytes(self, config: CacheConfig, model: api.llama_model_p) -> float:
-        """Half of what is left beside the weights and the RAM tier."""
+        """What is left beside the weights and the RAM tier."""
         host = devices.free_host_bytes() / self._neighbours - parse_size("ram", config.ram)
         if not self._is_offloaded:
             host -= api.llama_model_size(model)
         device = devices.free_device_bytes(devices.GPU) if self._is_offloaded else None
-        return float((host if device is None else device / self._neighbours) / 2)
+        return float(host if device is None else device / self._neighbours)
 
 
 def is_offloaded(n_gpu_layers: int) -> bool:
     return n_gpu_layers != 0 and bool(api.llama_supports_gpu_offload())
+
+
+def _with_usual_rope(model: api.llama_model_p, n_ctx: int) -> int:
+    """LongRoPE switches its factors by the context's size, and stored state is keyed by that."""
+    if 0 < settings.original_context(model) < _USUAL_CONTEXT:
+        return max(n_ctx, _USUAL_CONTEXT)
+    return min(n_ctx, settings.most_cells(model, _USUAL_CONTEXT))
 
 
 def _token_bytes(model: api.llama_model_p) -> int:

@@ -30,16 +30,11 @@ class Foreign(ValueError):
     """An entry of a log is of some other kind, and is no damaged one of ours."""
 
 
-def json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    """The place and the value of each line that is not blank, one at a time."""
-    with path.open("rb") as file:
-        yield from _lines(file, str(path), stop_at)
-
-
 def json_values(path: Path, on_error: OnError = stop_at) -> Iterator[tuple[str, Any]]:
-    """As `json_lines`, but a file may also be an array, and a .json have values of many lines.
+    """The place and the value of each line, or of each item of an array, one at a time.
 
-    "-" is the standard input. If `on_error` returns, the bad line is passed over.
+    In a .json, a value may have many lines. "-" is the standard input. If `on_error` returns,
+    the bad line is passed over.
     """
     is_stdin = str(path) == "-"
     with contextlib.nullcontext(sys.stdin.buffer) if is_stdin else path.open("rb") as source:

@@ -1,7 +1,8 @@
-"""A log of requests in any of the server's protocols, read one at a time."""
+"""The one reader of chat files: requests in the server's protocols, or ShareGPT's chats."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,13 +12,23 @@ from pydantic import ValidationError
 
 from llamaprefix.chat.options import ChatOptions
 from llamaprefix.chat.render.messages import for_template, one_prompt
-from llamaprefix.replay.files import Foreign, OnError, chat_in, json_values, parse_json, stop_at
+from llamaprefix.replay import sharegpt
+from llamaprefix.replay.files import (
+    Foreign,
+    OnError,
+    chat_in,
+    is_message,
+    json_values,
+    parse_json,
+    stop_at,
+)
 from llamaprefix.serve.protocols.bodies import Salted
 from llamaprefix.serve.protocols.chat import Chat
 from llamaprefix.serve.protocols.messages import Messages
 from llamaprefix.serve.protocols.responses import Responses
 from llamaprefix.serve.refusal import Refusal
 
+_PROMPTS = ("messages", "prompt", "input")
 _WRAPPERS = ("request", "body", "params")
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
 
@@ -33,11 +44,13 @@ class Logged:
     options: ChatOptions = field(default_factory=ChatOptions)
     reuse: bool = True
     store: bool = True
+    refusal: str | None = None  # why the server would not take it, although the library does
+    given: Any = None  # OpenAI's messages as they were written, which stock's handlers would get
 
 
 def read_log(path: Path, *, transcripts: bool, on_error: OnError = stop_at) -> Iterator[Logged]:
     """`on_error` gets a `ValueError` with the place and the cause of each bad entry."""
-    for place, value in json_values(path, on_error):
+    for place, value in _entries(json_values(path, on_error)):
         try:
             request = _request(place, value)
         except ValueError as error:
@@ -46,9 +59,24 @@ def read_log(path: Path, *, transcripts: bool, on_error: OnError = stop_at) -> I
             yield from _turns(request) if transcripts and request.is_chat else [request]
 
 
+def _entries(values: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Messages that stand in a row, as lines or in one array, are one chat."""
+    for is_one_chat, run in itertools.groupby(values, lambda each: _is_said(each[1])):
+        if is_one_chat:
+            places, messages = zip(*run, strict=True)
+            yield places[0], list(messages)
+        else:
+            yield from run
+
+
+def _is_said(value: Any) -> bool:
+    return sharegpt.is_turn(value) or (is_message(value) and not value.keys() & set(_PROMPTS))
+
+
 def _request(place: str, value: Any) -> Logged:
     body = _unwrapped(place, {"messages": value} if isinstance(value, list) else value)
-    if not isinstance(body, dict) or not any(map(body.get, ("messages", "prompt", "input"))):
+    body = sharegpt.as_openai(place, body) if isinstance(body, dict) else body
+    if not isinstance(body, dict) or not any(map(body.get, _PROMPTS)):
         kind = Foreign if isinstance(body, dict) else ValueError
         raise kind(f"{place} must be an object with 'input', 'messages' or 'prompt'")
     for name, expected, noun in (("tools", list, "a list"), ("cache_salt", str, "a string")):
@@ -61,13 +89,16 @@ def _request(place: str, value: Any) -> Logged:
     if not (body.get("messages") or body.get("input")):
         return replace(logged, prompt=one_prompt(body["prompt"]), is_chat=False)
     protocol = Responses if body.get("input") else Messages if _is_anthropics(body) else Chat
+    logged = replace(logged, given=body["messages"] if protocol is Chat else None)
     try:
         asked = protocol.model_validate(body).request()
     except (ValueError, Refusal) as error:
         if protocol is not Chat:
             raise ValueError(f"{place}: {_problem(error)}") from error
         messages, tools = chat_in(place, body, first=0)  # the library takes more than the server
-        return replace(logged, prompt=_for_template(place, messages), tools=tools)
+        return replace(
+            logged, prompt=_for_template(place, messages), tools=tools, refusal=_problem(error)
+        )
     kept = {name: getattr(asked, name) for name in ("tools", "options", "reuse", "store")}
     return replace(logged, prompt=asked.messages, **kept)
 

@@ -34,9 +34,8 @@ class Drafter:
 
     def __init__(self, manager: KVCacheManager) -> None:
         self._manager = manager
-        self.credit = (
-            _MOST_CREDIT if manager.history else 0.0
-        )  # seconds that guessing may still take
+        self.guesses = manager.history is not None  # else it only verifies a draft model's
+        self.credit = _MOST_CREDIT if self.guesses else 0.0  # seconds that guessing may still take
         self._start_learning()
 
     def batches(self, streams: list[Request], reserved: int) -> list[Batch]:
@@ -60,7 +59,7 @@ class Drafter:
 
     def note_decode(self, batch: Batch, kept: int, seconds: float) -> None:
         """`kept` counts the tokens of the batch that stay, and `seconds` is what it took."""
-        if self._manager.history is None:
+        if not self.guesses:
             return
         saved = 0.0
         try:
@@ -88,7 +87,7 @@ class Drafter:
         self._start_learning()
 
     def _guessed_batches(self, streams: list[Request]) -> list[Batch]:
-        if self._manager.history is not None and self.costs and self.credit > 0:
+        if self.guesses and self.costs and self.credit > 0:
             try:
                 return self._guess_and_choose(streams)
             except Exception:

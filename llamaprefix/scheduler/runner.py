@@ -109,9 +109,9 @@ class Runner:
 
         def sample(logits: list[Logits]) -> list[Tokens]:
             nonlocal started, delivered
-            drafter.note_decode(
-                plain, len(streams), max(time.perf_counter() - started, _LEAST_SECONDS)
-            )
+            if drafter.guesses:
+                seconds = max(time.perf_counter() - started, _LEAST_SECONDS)
+                drafter.note_decode(plain, len(streams), seconds)
             self.steps += 1
             tokens, goes_on = [], self.steps < most
             for request, rows in zip(streams, logits, strict=True):

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible server. It needs the extra `server`."""
+"""The server for OpenAI's and Anthropic's clients."""

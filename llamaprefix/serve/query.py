@@ -31,6 +31,7 @@ class Query:
     store: bool = True
     breakpoints: tuple[Breakpoint, ...] = ()
     retains: bool = False
+    parses_calls: bool = False  # its client sends a call's arguments back as an object, not as text
     prompt_field: str = "messages"  # what the protocol calls it, for errors
 
     @property

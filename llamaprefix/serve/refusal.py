@@ -20,6 +20,7 @@ from llamaprefix.errors import (
 
 log = logging.getLogger("llamaprefix")
 
+OVERFLOW = "context_length_exceeded"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = {403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
 
@@ -70,6 +71,6 @@ def refusing(prompt_field: str) -> Iterator[None]:
             f"{error}; prompt is too long: {error.tokens} tokens > {error.n_ctx - 1} maximum. "
             f"This model's maximum context length is {error.n_ctx} tokens."
         )
-        raise Refusal(400, message, prompt_field, "context_length_exceeded") from error
+        raise Refusal(400, message, prompt_field, OVERFLOW) from error
     except (PromptError, UnicodeEncodeError) as error:  # JSON can spell half a surrogate pair
         raise Refusal(400, str(error), prompt_field) from error

@@ -10,6 +10,7 @@ from functools import partial
 
 from llamaprefix.chat.events import Event, Finish, Json, Logprobs, Prefilled, Text, as_message
 from llamaprefix.chat.prompter import Prompter
+from llamaprefix.chat.render.messages import AS_WRITTEN
 from llamaprefix.core.images import n_cells
 from llamaprefix.errors import ArgumentError
 from llamaprefix.model.model import Model
@@ -164,9 +165,12 @@ class Choice:
         request, model = self._request, self._model
         if model.lookahead and request.messages and not request.options.continues:
             prompter = replace(self._prompter, tokenize=model.vocabulary.tokenize)
+            said = as_message(events)
+            for call in said.get("tool_calls", ()) if request.parses_calls else ():
+                call["function"]["arguments"] = call["function"]["arguments"].rstrip(AS_WRITTEN)
             turns = partial(
                 model.renderer(prompter).next_turns,
-                [*request.messages, as_message(events)],
+                [*request.messages, said],
                 {"tools": request.tools},
                 request.sampling.get("max_tokens"),
             )

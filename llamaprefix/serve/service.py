@@ -40,6 +40,9 @@ class Service(Protocol):
     def lack_of_tools(self) -> str | None:
         """Why a request with tools will be refused, if it will."""
 
+    async def n_ctx(self) -> int:
+        """The most tokens that any request may have, with its reply."""
+
     def generate(self, tenant: Tenant, request: Query) -> AsyncGenerator[Update, None]: ...
 
     async def tokens(self, tenant: Tenant, request: Query) -> list[int]:
@@ -74,6 +77,9 @@ class LocalService:
         for request in self._defaults.shared if model.is_cached else ():
             cache = self._cache(Options(), request)
             cache.pin(request.prompt_of(0), tools=request.tools, shared=True)
+
+    async def n_ctx(self) -> int:
+        return self._model.n_ctx
 
     def generate(self, tenant: Tenant, request: Query) -> AsyncGenerator[Update, None]:
         request = dataclasses.replace(request, sampling=self._defaults.sampling | request.sampling)

@@ -19,8 +19,8 @@ from llamaprefix.model.loading import load
 from llamaprefix.model.model import Model
 from llamaprefix.serve.query import Query
 
-N_CTX, MAX_QUEUE = 8192, 128
-_LEAST_BODY, _TOKEN_BYTES = 256 * 1024, 64
+MAX_QUEUE = 128
+MAX_BODY = media.MOST_BYTES + 16 * 2**20  # a chat's images, and its text
 _M_ARENA_MAX = -8  # of glibc's malloc.h
 
 
@@ -53,7 +53,13 @@ class Defaults:
         kwargs = with_thinking(self.template_kwargs) | with_thinking(options.template_kwargs)
         options = replace(options, template_kwargs=kwargs)
         return Prompter(
-            vocabulary, tokenize, options, self.chat_template, self.chat_format, projector
+            vocabulary,
+            tokenize,
+            options,
+            self.chat_template,
+            self.chat_format,
+            projector,
+            has_placeholders=True,
         )
 
 
@@ -73,18 +79,9 @@ class Settings:
     def __post_init__(self) -> None:
         as_config(self.cache)
 
-    @property
-    def n_ctx(self) -> int:
-        return int(self.llama.get("n_ctx", N_CTX))
-
-    @property
-    def max_body(self) -> int:
-        images = media.MOST_BYTES if self.defaults.mmproj else 0
-        return max(_LEAST_BODY, _TOKEN_BYTES * self.n_ctx) + images
-
     def load(self) -> Model:
         limit_malloc_arenas()
-        arguments = {"n_ctx": N_CTX, "verbose": False} | self.llama
+        arguments = {"verbose": False} | self.llama
         fields: dict[str, Any] = {"tune": True} | self.cache
         config = CacheConfig(**fields)
         return load(

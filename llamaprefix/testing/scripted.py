@@ -16,11 +16,12 @@ import numpy as np
 
 from llamaprefix.errors import ConfigError
 from llamaprefix.testing.files import add_tensors, cached_gguf, tiny_name
-from llamaprefix.testing.layers import HEAD, Tensors
+from llamaprefix.testing.layers import CONV, HEAD, RANK, STATE, Tensors
 from llamaprefix.testing.vocabulary import EOS, TOKENS, add_vocabulary, spelling
 
 _MOST_PIECES, _SHORTEST_PIECE = 500, 4
-_RANK = 25.0  # of attention's score, from one cue to the next; it outweighs a full context
+_TRAINED = 131_072  # a coding agent's prompt takes a token for each of its bytes
+_CUE_SCORE = 25.0  # of attention's score, from one cue to the next; it outweighs a full context
 _WITH_TOOLS = r"""
 {%- if tools %}{{ '<|im_start|>system\nYou can call these tools:' }}
     {%- for tool in tools %}{{ '\n' ~ tool.function | tojson }}{% endfor %}{{ '<|im_end|>\n' }}
@@ -42,11 +43,13 @@ def scripted_model(
     chat_template: str = _WITH_TOOLS,
     control: Sequence[str] = (),
     eos: str = EOS,
+    hybrid: bool = False,
 ) -> Path:
     """The path of a model that gives one reply to every prompt, or a reply for each cue.
 
     Of the cues that occur in a prompt, the last in `replies` counts, and "" occurs in any. The
-    texts in `control`, and `eos`, are control tokens, as the markers of a real model are.
+    texts in `control`, and `eos`, are control tokens, as the markers of a real model are. A
+    `hybrid` model has a recurrent layer as well, which changes nothing but its kind of memory.
     """
     script = {"": ""} | ({"": replies} if isinstance(replies, str) else dict(replies))
     cues, markers = list(script)[1:], [*control, eos]
@@ -63,9 +66,12 @@ def scripted_model(
         ids = {text: token for token, text in enumerate(tokens)}
         spoken = [[ids[spelling(p) if len(p) == 1 else p] for p in chain] for chain in chains]
         tensors = _weights(len(ids), [ids[cue] for cue in cues], spoken, ids[eos])
-        out.add_context_length(32768)
-        out.add_embedding_length(len(tensors["output_norm.weight"]))
-        out.add_block_count(1)
+        width = len(tensors["output_norm.weight"])
+        if hybrid:
+            tensors |= _idle_recurrent_layer(out, width)
+        out.add_context_length(_TRAINED)
+        out.add_embedding_length(width)
+        out.add_block_count(1 + hybrid)
         out.add_feed_forward_length(HEAD)
         out.add_head_count(1)
         out.add_key_length(HEAD)
@@ -75,7 +81,33 @@ def scripted_model(
         add_vocabulary(out, chat_template, tokens, eos)
         add_tensors(out, tensors)
 
-    return cached_gguf(tiny_name("scripted", script, chat_template, markers), "llama", fill)
+    name = tiny_name("scripted", script, chat_template, markers, hybrid, _TRAINED)
+    return cached_gguf(name, "granitehybrid" if hybrid else "llama", fill)
+
+
+def _idle_recurrent_layer(out: gguf.GGUFWriter, width: int) -> Tensors:
+    """A Mamba-2 layer of zeros, after the attention."""
+    inner, mixed = 2 * width, 2 * width + 2 * STATE
+    out.add_head_count_kv([1, 0])
+    out.add_ssm_conv_kernel(CONV)
+    out.add_ssm_inner_size(inner)
+    out.add_ssm_state_size(STATE)
+    out.add_ssm_time_step_rank(RANK)
+    out.add_ssm_group_count(1)
+    shapes = {
+        "ssm_in.weight": (inner + mixed + RANK, width),
+        "ssm_conv1d.weight": (mixed, CONV),
+        "ssm_conv1d.bias": (mixed,),
+        "ssm_dt.bias": (RANK,),
+        "ssm_a": (RANK, 1),
+        "ssm_d": (RANK, 1),
+        "ssm_norm.weight": (1, inner),
+        "ssm_out.weight": (width, inner),
+        **dict.fromkeys(("attn_norm.weight", "ffn_norm.weight"), (width,)),
+        **dict.fromkeys(("ffn_gate.weight", "ffn_up.weight"), (HEAD, width)),
+        "ffn_down.weight": (width, HEAD),
+    }
+    return {f"blk.1.{name}": np.zeros(shape) for name, shape in shapes.items()}
 
 
 def _cut(replies: list[str], whole: Collection[str], template: str) -> list[list[str]]:
@@ -134,7 +166,7 @@ def _weights(n_vocab: int, cues: list[int], replies: list[list[int]], eos: int) 
     query[-1, 0] = HEAD**0.5 * unit
     for rank, cue in enumerate(cues):
         embedding[cue, [ranks, ranks + 1 + rank]] = 0, 1
-        key[-1, ranks + 1 + rank] = _RANK * (rank + 1) * unit
+        key[-1, ranks + 1 + rank] = _CUE_SCORE * (rank + 1) * unit
         value[rank, ranks + 1 + rank] = unit
         output[found + rank, rank] = 1
         head[firsts[rank + 1], found + rank] = 100 * unit

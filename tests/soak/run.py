@@ -100,7 +100,7 @@ def _in_this_process(model, directory):
         llm = Llama(model, prefix_cache=cache, n_ctx=settings.n_ctx, n_threads=1, verbose=False)
         stack.callback(llm.close)
         service = LocalService(model_of(llm), settings)
-        app = make_app(service, Rules(max_body=settings.max_body, is_local=True))
+        app = make_app(service, Rules(is_local=True))
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, log_level="warning"))

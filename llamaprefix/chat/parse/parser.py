@@ -51,6 +51,7 @@ class Parser:
         parallel: bool = True,
         only_native: bool = False,
     ) -> None:
+        self.has_ended = False  # the turn is over, although no end token has come
         self.n_calls = 0  # that were whole
         self.n_thought_pieces = 0
         self._syntax = syntax
@@ -73,11 +74,6 @@ class Parser:
             self._state = self._in_text
 
     @property
-    def has_ended(self) -> bool:
-        """Whether the turn is over, although no end token has come."""
-        return self._state is None
-
-    @property
     def is_in_thought(self) -> bool:
         return self._state == self._in_thought
 
@@ -88,6 +84,7 @@ class Parser:
         with contextlib.suppress(NeedsMore):
             while self._state is not None:
                 self._state()
+        self.has_ended = self._state is None
         self.n_thought_pieces += bool(text) and self.is_in_thought
         events, self._events = self._events, []
         return events

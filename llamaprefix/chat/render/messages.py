@@ -52,7 +52,7 @@ def for_template(message: Mapping[str, Any]) -> Json:
         plain.setdefault("reasoning_content", thought)
     calls = list(plain.pop("tool_calls", ()))
     if function := plain.pop("function_call", None):
-        calls.append(tool_call("", function["name"], function["arguments"]))
+        calls.append(tool_call("", function["name"], function.get("arguments", "")))
     if calls:
         plain["tool_calls"] = list(map(_with_object, calls))
     return plain | {"role": role, "content": content}
@@ -90,9 +90,9 @@ def _joined(parts: list[Json]) -> tuple[str, dict[str, str]]:
 def _with_object(call: Json) -> Json:
     """Templates iterate over a call's arguments, or would quote them a second time."""
     if custom := call.get("custom"):
-        return tool_call(call["id"], custom["name"], {"input": custom["input"]})
-    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
-        text = call["function"]["arguments"]
+        return tool_call(call.get("id", ""), custom["name"], {"input": custom["input"]})
+    with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        text = call["function"].get("arguments", "")
         if isinstance(text, str) and isinstance(arguments := json.loads(text or "{}"), dict):
             if is_too_deep(arguments):
                 return call

@@ -15,12 +15,13 @@ from contextvars import ContextVar
 from typing import TypeVar
 
 from llamaprefix import forking
-from llamaprefix.errors import Cancelled
+from llamaprefix.errors import Cancelled, ContextOverflow
 
 T = TypeVar("T")
 
 LIGHT_SECONDS = 0.1  # of a thread's own time; a chat of hundreds of messages takes less
 _POLL_SECONDS = 0.05
+_NEVER_HUGE, _MOST_PER_TOKEN, _USUAL_PER_TOKEN = 2**18, 64, 4  # characters
 _CHECK_EVERY = 64  # turns of a template's loops
 
 cancel: ContextVar[threading.Event | None] = ContextVar("cancel", default=None)
@@ -76,3 +77,9 @@ def heavy(kind: threading.RLock) -> Iterator[None]:
 def _check_cancel() -> None:
     if (event := cancel.get()) is not None and event.is_set():
         raise Cancelled
+
+
+def refuse_if_huge(text: str, n_ctx: int | None) -> None:
+    """Tokenizing takes about a second for each megabyte, so what can't fit is only estimated."""
+    if n_ctx is not None and len(text) > max(_NEVER_HUGE, _MOST_PER_TOKEN * n_ctx):
+        raise ContextOverflow(len(text) // _USUAL_PER_TOKEN, n_ctx)

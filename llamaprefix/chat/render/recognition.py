@@ -191,7 +191,7 @@ def _texts(message: Mapping[str, Any]) -> Iterator[bytes]:
     for part in content if isinstance(content, list) else [content]:
         text = part.get("text") if isinstance(part, Mapping) else part
         for each in media.PLACE.split(text) if isinstance(text, str) else ():
-            yield from filter(None, [_plain(each.strip().encode()).strip()])
+            yield from filter(None, [_plain(each.strip().encode(errors="replace")).strip()])
 
 
 def _between(text: bytes, before: str, after: str) -> bytes:

@@ -1,7 +1,7 @@
 """Rewriting a chat that OpenAI's types allow, but that a template would refuse or lose part of.
 
-Each takes plain messages, and returns new ones. A chat's start is repaired alike in every turn, so
-the next turn still hits.
+Each takes plain messages, and returns new ones. What becomes of a message depends on no later one,
+but for the end of its turn, so the next turn still hits.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from llamaprefix.chat.events import Json, tool_call
@@ -20,16 +20,26 @@ Repair = Callable[[Chat], Chat]
 
 
 def paired(chat: Chat) -> Chat:
-    """Every call has an id, and every result has that of a call, and its name."""
-    repaired, unanswered = [], {}
+    """Every call has an id of its own, and every result has that of a call, and its name."""
+    repaired, taken = [], set[str]()
+    unanswered: list[tuple[str | None, Json]] = []  # each call, by the id that it came with
     for index, message in enumerate(chat):
         if calls := message.get("tool_calls"):
-            calls = [c | {"id": c.get("id") or f"call_{index}_{n}"} for n, c in enumerate(calls)]
-            message, unanswered = message | {"tool_calls": calls}, {c["id"]: c for c in calls}
+            unanswered = []
+            for n, call in enumerate(calls):
+                given = call.get("id")
+                taken.add(own := given if given and given not in taken else f"call_{index}_{n}")
+                unanswered.append((given, call | {"id": own}))
+            message = message | {"tool_calls": [call for _, call in unanswered]}
         elif message["role"] == "tool":
-            call_id = message.get("tool_call_id") or next(iter(unanswered), f"call_{index}")
-            name = unanswered.pop(call_id)["function"]["name"] if call_id in unanswered else "tool"
-            message = {"name": name} | message | {"tool_call_id": call_id}
+            wanted = message.get("tool_call_id")
+            at = next(
+                (n for n, each in enumerate(unanswered) if not wanted or each[0] == wanted), None
+            )
+            orphan = tool_call(wanted or f"call_{index}", "tool", "")
+            call = orphan if at is None else unanswered.pop(at)[1]
+            taken.add(call["id"])
+            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
         repaired.append(message)
     return repaired
 
@@ -78,6 +88,20 @@ def arguments_as_text(chat: Chat) -> Chat:
     return _with_calls(chat, lambda m: [m | {"tool_calls": list(map(with_text, m["tool_calls"]))}])
 
 
+def broken_arguments_as_object(chat: Chat) -> Chat:
+    """For arguments that were cut off, or are no JSON object."""
+
+    def whole(call: Json) -> Json:
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        return (
+            call
+            if isinstance(arguments, dict)
+            else tool_call(call["id"], name, {"arguments": arguments})
+        )
+
+    return _with_calls(chat, lambda m: [m | {"tool_calls": list(map(whole, m["tool_calls"]))}])
+
+
 def no_content_with_calls(chat: Chat) -> Chat:
     return _with_calls(chat, lambda message: [message | {"content": None}])
 
@@ -120,15 +144,61 @@ def results_as_user(chat: Chat) -> Chat:
     return [_as_user(message) if message["role"] == "tool" else message for message in chat]
 
 
-def alternating(chat: Chat) -> Chat:
-    """After any system message the user speaks first, and nobody speaks twice in a row."""
+def joined_runs(chat: Chat) -> Chat:
+    """Neither the user nor the assistant speaks twice in a row."""
     repaired: Chat = []
-    for role, run in itertools.groupby(late_system_as_user(chat), lambda each: each["role"]):
-        if role not in ("system", "user") and not any(m["role"] == "user" for m in repaired[:2]):
-            repaired.append({"role": "user", "content": ""})
+    for role, run in itertools.groupby(chat, lambda each: each["role"]):
         messages = list(run)
-        repaired += messages if role == "tool" else [_joined(messages)]
-    return repaired if repaired[-1]["role"] != "system" else [*repaired, _as_user({"content": ""})]
+        repaired += [_joined(messages)] if role in ("user", "assistant") else messages
+    return repaired
+
+
+def user_in_result(chat: Chat) -> Chat:
+    """What the user says straight after a tool's result becomes the end of that."""
+    repaired: Chat = []
+    for message in chat:
+        if message["role"] == "user" and repaired and repaired[-1]["role"] == "tool":
+            result = repaired.pop()
+            message = result | {"content": _joined([result, message])["content"]}
+        repaired.append(message)
+    return repaired
+
+
+def user_first(chat: Chat) -> Chat:
+    count = len(list(itertools.takewhile(lambda each: each["role"] == "system", chat)))
+    is_first = count < len(chat) and chat[count]["role"] == "user"
+    return chat if is_first else [*chat[:count], _as_user({"content": ""}), *chat[count:]]
+
+
+def plain(chat: Chat) -> Chat:
+    """Only text, from the user and the assistant in turn."""
+    texts = [
+        _as_user(each)
+        if each["role"] != "assistant"
+        else {"role": "assistant", "content": each["content"]}
+        for each in calls_as_text(chat)
+    ]
+    return joined_runs([each for each in texts if each["content"]])
+
+
+def ways_to_add(chat: Chat, messages: Chat) -> Iterator[Chat]:
+    """The chat with messages that the template refused there, in ever plainer forms."""
+    for added in (broken_arguments_as_object(messages), plain(messages)):
+        yield chat + added
+        yield chat[:-1] + user_in_result(joined_runs(chat[-1:] + added[:1])) + added[1:]
+        for calls in filter(None, (each.get("tool_calls") for each in chat[-1:])):
+            no_results = [
+                {
+                    "role": "tool",
+                    "tool_call_id": c["id"],
+                    "name": c["function"]["name"],
+                    "content": "",
+                }
+                for c in calls
+            ]
+            yield [*chat, *no_results, {"role": "assistant", "content": "…"}, *added]
+        for role, text in itertools.product(("user", "assistant"), ("", "…")):
+            yield [*chat, {"role": role, "content": text}, *added]
 
 
 def as_parts(chat: Chat) -> Chat:

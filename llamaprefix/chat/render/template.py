@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,8 @@ from llamaprefix.errors import TEMPLATE_FAULTS, PromptError
 _THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning", "tool_plan", "content")
 _RULES, _MORE_RULES = said("system", probes.RULES), said("system", probes.MORE_RULES)
 _ANSWER = said("assistant", TEXT)
+_BROKEN = said("assistant", "", tool_calls=[tool_call(probes.ID, NAME, f'{{"a": "{probes.VALUE}')])
+_MOST_REPAIRS = 16  # of single messages, which each cost some renderings; the rest are made plain
 _LONG_ID = said("assistant", "", tool_calls=[tool_call("call_0123456789abcdef", NAME, {})])
 
 
@@ -43,19 +47,20 @@ class Template:
         self._learn_roles()
         self.writes_calls = self._learn_calls()
         self._learn_thoughts()
+        self._learn_turns()
 
     def render(self, chat: Chat, tools: Sequence[Json] | None, variables: Mapping[str, Any]) -> str:
-        """If the template refuses, the chat is made plainer step by step, and tried again."""
-        refusal = None
+        """If the template refuses, only the tools or the messages that it refuses are changed."""
+        listed = list(tools or ()) or None
         try:
-            for plainer, listed in self._attempts(repairs.paired(chat), list(tools or ()) or None):
-                try:
-                    return self._fill(plainer, {**variables, "tools": listed})
-                except TEMPLATE_FAULTS as error:
-                    refusal = refusal or error
-        except TEMPLATE_FAULTS as error:  # it is too malformed for a repair
-            refusal = refusal or error
-        raise PromptError(f"the chat template refused: {refusal}") from refusal
+            chat = repairs.paired(chat)
+            if listed and self.writes_calls and not self.lists_tools:
+                chat, listed = _with_tools_described(chat, listed), None
+            return self._fill(chat, {**variables, "tools": listed})
+        except TEMPLATE_FAULTS as refusal:
+            with contextlib.suppress(*TEMPLATE_FAULTS):
+                return self._render_refused(chat, listed, variables)
+            raise PromptError(f"the chat template refused: {refusal}") from refusal
 
     def probe(self, chat: Chat, **variables: Any) -> str:
         """What it makes of a probe chat, with thinking on, or "" if it refuses."""
@@ -68,23 +73,39 @@ class Template:
     def has_parallel_calls(self) -> bool:
         return repairs.one_call_at_a_time not in self._repairs
 
-    def _attempts(
-        self, chat: Chat, tools: list[Json] | None
-    ) -> Iterator[tuple[Chat, list[Json] | None]]:
-        if tools and self.writes_calls and not self.lists_tools:
-            chat, tools = _with_tools_described(chat, tools), None
-        yield chat, tools
-        tools = tools and list(map(repairs.complete_tool, tools))
-        yield chat, tools
-        yield repairs.alternating(chat), tools
-        plain = repairs.results_as_user(repairs.calls_as_text(chat))
-        plain = repairs.alternating(
-            [each for each in plain if each["content"]] or [said("user", "")]
-        )
-        yield plain, tools
-        yield plain, tools or []
-        if tools:
-            yield _with_tools_described(plain, tools), None
+    def _render_refused(
+        self, chat: Chat, tools: list[Json] | None, given: Mapping[str, Any]
+    ) -> str:
+        """The form of the tools depends on them alone, and that of a message on those before it."""
+        completed = list(map(repairs.complete_tool, tools or ()))
+        for listed in (tools, completed):
+            if self._takes([ASKED], variables := {**given, "tools": listed}):
+                break
+        else:
+            chat, variables = _with_tools_described(chat, completed), {**given, "tools": None}
+        takes = partial(self._takes, variables=variables)
+        done, rest = Chat(), chat
+        for n_repairs in itertools.count():
+            with contextlib.suppress(*TEMPLATE_FAULTS):
+                return self._fill(done + rest, variables)
+            if takes(done + rest):  # it lacks only a question
+                return self._fill([*done, *rest, said("user", "")], variables)
+            start = _first_refused(done, rest, takes)
+            stop = len(rest) if n_repairs >= _MOST_REPAIRS else _end_of_results(rest, start)
+            ways = repairs.ways_to_add(done + rest[:start], rest[start:stop])
+            if (repaired := next(filter(takes, ways), None)) is None:
+                break
+            done, rest = repaired, rest[stop:]
+        rules = list(itertools.takewhile(lambda each: each["role"] == "system", chat))
+        return self._fill(repairs.user_first(rules + repairs.plain(chat[len(rules) :])), variables)
+
+    def _takes(self, chat: Chat, variables: Mapping[str, Any]) -> bool:
+        """As the start of a chat: a question may be still to come."""
+        has_question = any(each["role"] == "user" for each in chat)
+        with contextlib.suppress(*TEMPLATE_FAULTS):
+            self._fill(chat if has_question else [*chat, ASKED], variables)
+            return True
+        return False
 
     def _fill(self, chat: Chat, variables: Mapping[str, Any]) -> str:
         for repair in self._repairs:
@@ -118,7 +139,20 @@ class Template:
         self._mend([_RULES, ASKED], [probes.RULES], repairs.system_as_user)
         both = [probes.RULES, probes.MORE_RULES]
         self._mend([_RULES, _MORE_RULES, ASKED], both, repairs.one_system_message)
-        self._mend([_RULES, ASKED, _ANSWER, _MORE_RULES], both, repairs.late_system_as_user)
+        for late in ([_RULES, ASKED, _ANSWER, _MORE_RULES], [ASKED, _ANSWER, _MORE_RULES]):
+            if probes.MORE_RULES not in self.probe(late).partition(TEXT)[2]:  # lost, or moved up
+                self._repairs.insert(0, repairs.late_system_as_user)
+                break
+
+    def _learn_turns(self) -> None:
+        """These run last, since other repairs can put two turns of one role in a row."""
+        more = said("user", probes.NEXT_VALUE)
+        for chat, cure in (
+            ([ASKED, more], repairs.joined_runs),
+            ([*answered(calling()), more], repairs.user_in_result),
+        ):
+            if not self._keeps(chat, probes.NEXT_VALUE):
+                self._repairs.append(cure)
 
     def _learn_calls(self) -> bool:
         if f"{{'{probes.KEY}': '{probes.VALUE}'" in self.probe([ASKED, calling()]):
@@ -132,6 +166,7 @@ class Template:
             self._mend([ASKED, calling(content=TEXT)], [probes.VALUE], cures[1])
             two = answered(calling({probes.KEY: probes.VALUE}, {probes.KEY: probes.NEXT_VALUE}))
             self._mend(two, [probes.NEXT_VALUE], repairs.one_call_at_a_time)
+            self._mend(answered(_BROKEN), [probes.VALUE], repairs.broken_arguments_as_object)
         else:
             self._repairs.insert(0, repairs.calls_as_text)
         self._mend(answered(calling()), [probes.RESULT], repairs.results_as_user)
@@ -148,6 +183,17 @@ class Template:
                 self._mend([ASKED, both], [], repairs.text_as_thought)
                 return
         self._thought_field = _THOUGHT_FIELDS[0]
+
+
+def _first_refused(done: Chat, rest: Chat, takes: Callable[[Chat], bool]) -> int:
+    ends = range(1, len(rest))
+    return bisect.bisect_left(ends, True, key=lambda end: not takes(done + rest[:end]))
+
+
+def _end_of_results(chat: Chat, start: int) -> int:
+    """A message's calls and their results are repaired together."""
+    results = itertools.takewhile(lambda each: each["role"] == "tool", chat[start + 1 :])
+    return start + 1 + len(list(results))
 
 
 def _with_tools_described(chat: Chat, tools: list[Json]) -> Chat:

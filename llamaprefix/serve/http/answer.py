@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from typing import Any
 
-from sse_starlette import EventSourceResponse, ServerSentEvent
+from sse_starlette import EventSourceResponse
 from sse_starlette.sse import AppStatus
 from starlette.responses import Response
 
@@ -16,7 +17,7 @@ from llamaprefix.serve.http.responses import json_response
 from llamaprefix.serve.ops.record import Record
 from llamaprefix.serve.protocols import Writer
 from llamaprefix.serve.query import Progress, Query, Said, Update
-from llamaprefix.serve.refusal import FAILED, Refusal
+from llamaprefix.serve.refusal import FAILED, OVERFLOW, Refusal
 
 log = logging.getLogger("llamaprefix")
 
@@ -36,14 +37,19 @@ class Answer:
 
     async def response(self, updates: AsyncGenerator[Update, None]) -> Response:
         """A stream's headers go out once the request is accepted, so a refusal has its status."""
-        first = await anext(updates)
-        if self._request.streams:
-            return EventSourceResponse(
-                self._events(first, updates),
-                headers={"Cache-Control": "no-cache"},
-                ping=PING_SECONDS,
-                ping_message_factory=lambda: ServerSentEvent(comment="ping", sep="\n"),
+        try:
+            first = await anext(updates)
+        except Refusal as refusal:
+            if refusal.code != OVERFLOW:
+                raise
+            self._record.note_overflow()
+            if not (self._request.streams and self._writer.streams_overflow):
+                raise
+            return self._stream(
+                iter([(self._writer.waiting() + self._writer.error(refusal)).encode()])
             )
+        if self._request.streams:
+            return self._stream(self._events(first, updates))
         choices: list[list[Event]] = [[] for _ in range(self._request.n_choices)]
         update: Update | None = first
         async with contextlib.aclosing(updates):
@@ -54,12 +60,23 @@ class Answer:
                 update = await anext(updates, None)
         return json_response(self._writer.whole(choices, self._usage()))
 
+    def _stream(self, events: Iterator[bytes] | AsyncIterator[bytes]) -> Response:
+        def ping() -> Any:
+            return f": ping\n\n{self._writer.waiting()}".encode()
+
+        headers = {"Cache-Control": "no-cache"}
+        return EventSourceResponse(
+            events, headers=headers, ping=PING_SECONDS, ping_message_factory=ping
+        )
+
     async def _events(
         self, update: Update | None, rest: AsyncGenerator[Update, None]
     ) -> AsyncIterator[bytes]:
         has_spoken = False
         try:
             async with contextlib.aclosing(rest):
+                if opening := self._writer.waiting():
+                    yield opening.encode()
                 while update is not None:
                     if isinstance(update, Said):
                         if not has_spoken or isinstance(update.events[-1], Finish):

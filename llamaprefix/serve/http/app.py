@@ -7,7 +7,7 @@ from dataclasses import replace
 from importlib.metadata import version
 from typing import get_args
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic import AliasChoices, Field
@@ -32,6 +32,7 @@ from llamaprefix.serve.query import Query
 from llamaprefix.serve.refusal import FAILED, Refusal, refusing
 from llamaprefix.serve.service import Action, Service
 
+_PREFIXES = ("/v1", "", "/v1/v1")  # clients differ on whether a base URL ends with /v1
 _UNIONS = ("prompt", "tool_choice")
 
 
@@ -70,6 +71,11 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
         page = metrics.page(tenant, {} if tenant.id else await service.stats())
         return Response(page, media_type=CONTENT_TYPE_LATEST)
 
+    @app.post("/tokenize")
+    async def tokenize(body: Tokenize, request: Request) -> Response:
+        tokens = await service.tokens(request.scope["tenant"], _asked(body, rules))
+        return json_response({"tokens": tokens, "count": len(tokens)})
+
     def add_cache_route(action: Action) -> None:
         @app.post(f"/cache/{action}", name=action)
         async def act(body: Prompted, request: Request) -> Response:
@@ -85,8 +91,11 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
         salt = None if body.all_salts else body.salt(share_users=rules.share_users) or ""
         return json_response(await service.clear(tenant, salt))
 
-    _add_generation(app, service, rules)
-    _add_models(app, service)
+    api = APIRouter()
+    _add_generation(api, service, rules)
+    _add_models(api, service)
+    for prefix in _PREFIXES:
+        app.include_router(api, prefix=prefix, include_in_schema=prefix == "/v1")
     for action in get_args(Action):
         add_cache_route(action)
     add_page(app, service, rules)
@@ -98,58 +107,55 @@ def _asked(body: Asking | Prompted, rules: Rules) -> Query:
         return replace(body.request(), salt=body.salt(share_users=rules.share_users))
 
 
-def _add_generation(app: FastAPI, service: Service, rules: Rules) -> None:
+def _add_generation(app: APIRouter, service: Service, rules: Rules) -> None:
     async def generate(body: Asking, request: Request) -> Response:
         asked = _asked(body, rules)
         answer = Answer(asked, body.writer(service.model), request.scope["record"])
         return await answer.response(service.generate(request.scope["tenant"], asked))
 
-    async def tokens_of(body: Prompted | Messages, request: Request) -> list[int]:
-        return await service.tokens(request.scope["tenant"], _asked(body, rules))
-
-    @app.post("/v1/chat/completions")
+    @app.post("/chat/completions")
     async def chat_completions(body: Chat, request: Request) -> Response:
         return await generate(body, request)
 
-    @app.post("/v1/completions")
+    @app.post("/completions")
     async def completions(body: Completion, request: Request) -> Response:
         return await generate(body, request)
 
-    @app.post("/v1/responses")
+    @app.post("/responses")
     async def responses(body: Responses, request: Request) -> Response:
         return await generate(body, request)
 
-    @app.post("/v1/messages")
+    @app.post("/messages")
     async def messages(body: Messages, request: Request) -> Response:
         return await generate(body, request)
 
-    @app.post("/v1/messages/count_tokens")
+    @app.post("/messages/count_tokens")
     async def count_tokens(body: Messages, request: Request) -> Response:
-        return json_response({"input_tokens": len(await tokens_of(body, request))})
-
-    @app.post("/tokenize")
-    async def tokenize(body: Tokenize, request: Request) -> Response:
-        tokens = await tokens_of(body, request)
-        return json_response({"tokens": tokens, "count": len(tokens)})
+        tokens = await service.tokens(request.scope["tenant"], _asked(body, rules))
+        return json_response({"input_tokens": len(tokens)})
 
 
-def _add_models(app: FastAPI, service: Service) -> None:
-    """With OpenAI's fields and Anthropic's."""
+def _add_models(app: APIRouter, service: Service) -> None:
+    """With OpenAI's fields and Anthropic's, and the context under the names that clients read."""
     name, now = service.model, time.time()
     model = {"id": name, "object": "model", "created": int(now), "owned_by": "local"}
     created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(now))
     model |= {"type": "model", "display_name": name, "created_at": created}
 
-    @app.get("/v1/models")
+    async def described() -> Json:
+        n_ctx = await service.n_ctx()
+        return model | dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), n_ctx)
+
+    @app.get("/models")
     async def models() -> Response:
         page = {"has_more": False, "first_id": name, "last_id": name}
-        return json_response({"object": "list", "data": [model], **page})
+        return json_response({"object": "list", "data": [await described()], **page})
 
-    @app.get("/v1/models/{wanted:path}")
+    @app.get("/models/{wanted:path}")
     async def one_model(wanted: str) -> Response:
         if wanted != name:
             raise Refusal(404, f"the only model is {name}", "model", "model_not_found")
-        return json_response(model)
+        return json_response(await described())
 
 
 def _as_refusal(error: Exception, rules: Rules) -> Refusal:

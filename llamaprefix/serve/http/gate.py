@@ -18,12 +18,12 @@ from llamaprefix.serve.http.responses import refused
 from llamaprefix.serve.ops.metrics import Metrics
 from llamaprefix.serve.ops.record import Record
 from llamaprefix.serve.refusal import FAILED, Refusal
-from llamaprefix.serve.settings import MAX_QUEUE
+from llamaprefix.serve.settings import MAX_BODY, MAX_QUEUE
 from llamaprefix.serve.tenants import Tenant, checked, digest_of
 
 log = logging.getLogger("llamaprefix")
 
-_OPEN_PATHS = ("/health", "/openapi.json", "/cache")
+_OPEN_PATHS = ("/health", "/openapi.json", "/", "/cache", "/cache/")
 _OPERATORS_PATHS = ("/metrics", "/cache/overview")
 BODY_SECONDS = 20
 GRACE_SECONDS = 300  # for running requests, after a signal to stop
@@ -33,7 +33,7 @@ GRACE_SECONDS = 300  # for running requests, after a signal to stop
 class Rules:
     tenants: Mapping[str, Tenant] = field(default_factory=dict, repr=False)  # by a key's digest
     metrics_key: str | None = field(default=None, repr=False)
-    max_body: int
+    max_body: int = MAX_BODY
     max_queue: int = MAX_QUEUE  # requests that are running or waiting
     cors_origins: tuple[str, ...] = ()  # whose pages may call it
     is_local: bool = False  # it listens on loopback only

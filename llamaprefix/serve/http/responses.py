@@ -18,5 +18,5 @@ def json_response(body: object, status: int = 200, headers: Any = None) -> Respo
 
 
 def refused(refusal: Refusal, path: str) -> Response:
-    body = refusal.for_anthropic() if "/v1/messages" in path else refusal.for_openai()
+    body = refusal.for_anthropic() if "/messages" in path else refusal.for_openai()
     return json_response(body, refusal.status, _HEADERS.get(refusal.status))

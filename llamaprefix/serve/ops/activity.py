@@ -26,6 +26,8 @@ class Counts:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     saved_seconds: float = 0.0
+    costly: int = 0  # requests that decoded enough to be worth a diagnosis
+    diagnosed: int = 0
     lost_tokens: Counter[Diagnosis] = field(default_factory=Counter)  # by cause and budget alone
 
     @property
@@ -65,7 +67,13 @@ class Activity:
         counts = Counts(1, report.prompt_tokens, report.cached_tokens)
         is_long = report.decoded_tokens >= _LEAST_DECODED
         if is_long:
-            counts.lost_tokens = self._diagnose(report)
+            counts.costly = 1
+            self._credit = min(
+                _MOST_CREDIT, self._credit + _DIAGNOSING_SHARE * report.decode_seconds
+            )
+            if self._credit > 0:  # under load only some are, so that it never slows the server
+                counts.diagnosed = 1
+                counts.lost_tokens = self._diagnose(report)
         with self._lock:
             if is_long or not self._decoded:
                 self._decoded = _FADE * self._decoded + report.decoded_tokens
@@ -90,15 +98,12 @@ class Activity:
             ]
 
     def _diagnose(self, report: Report) -> Counter[Diagnosis]:
-        """Under load only some requests are, so that it never slows the server."""
         lost: Counter[Diagnosis] = Counter()
-        self._credit = min(_MOST_CREDIT, self._credit + _DIAGNOSING_SHARE * report.decode_seconds)
-        if self._credit > 0:
-            started = time.thread_time()
-            with contextlib.suppress(Exception):  # advice is never worth failing a request for
-                if (found := report.diagnose()).cause is not Cause.NONE:
-                    lost[Diagnosis(cause=found.cause, budget=found.budget)] = found.lost_tokens
-            self._credit -= time.thread_time() - started
+        started = time.thread_time()
+        with contextlib.suppress(Exception):  # advice is never worth failing a request for
+            if (found := report.diagnose()).cause is not Cause.NONE:
+                lost[Diagnosis(cause=found.cause, budget=found.budget)] = found.lost_tokens
+        self._credit -= time.thread_time() - started
         return lost
 
 

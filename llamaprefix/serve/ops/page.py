@@ -11,7 +11,7 @@ from typing import Literal
 import jinja2
 from fastapi import FastAPI, Request
 from rich.filesize import decimal
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 
 from llamaprefix.serve.http.gate import Rules
 from llamaprefix.serve.ops.activity import MINUTES, Counts
@@ -34,6 +34,15 @@ def add_page(app: FastAPI, service: Service, rules: Rules) -> None:
     }
     templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     templates.filters |= {"size": decimal, "commas": "{:,}".format, "duration": _duration}
+
+    # Relative, so that they hold behind a proxy's sub-path.
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def front_door() -> Response:
+        return RedirectResponse("cache")
+
+    @app.get("/cache/", include_in_schema=False)
+    async def with_a_slash() -> Response:
+        return RedirectResponse("../cache")
 
     @app.get("/cache")
     async def live_page() -> Response:

@@ -43,6 +43,9 @@ class Record:
             self._metrics.note_first_chunk(self.tenant, seconds)
             self._facts.append(f"first={seconds:.2f}s")
 
+    def note_overflow(self) -> None:
+        self._facts.append("too long for --n-ctx")
+
     def note_usage(self, usage: Json) -> None:
         self._metrics.note_usage(self.tenant, usage)
         cached = usage["prompt_tokens_details"]["cached_tokens"]

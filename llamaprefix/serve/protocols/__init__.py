@@ -14,6 +14,11 @@ from llamaprefix.serve.refusal import Refusal
 class Writer(Protocol):
     """Writes the answer to one request, whole or as server-sent events."""
 
+    streams_overflow: bool  # its clients know of a full context only by a stream's last event
+
+    def waiting(self) -> str:
+        """The events, if any, that tell a client that its request is still under way."""
+
     def whole(self, choices: Sequence[list[Event]], usage: Json) -> Json: ...
 
     def part(self, choice: int, events: list[Event]) -> str: ...

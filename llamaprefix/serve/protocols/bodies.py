@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Container, Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,19 +19,23 @@ from pydantic import (
 from llamaprefix.chat.events import Json
 from llamaprefix.chat.grammar.limits import MOST_NESTING, is_too_deep
 from llamaprefix.chat.options import ChatOptions
+from llamaprefix.chat.render.media import placeholder
 from llamaprefix.chat.render.messages import for_template
 from llamaprefix.chat.renderer import Breakpoint
 from llamaprefix.serve.query import Query
 from llamaprefix.serve.users import salt_of_user
 
-MOST_MESSAGES, MOST_TOOLS = 4096, 128
+MOST_MESSAGES, MOST_TOOLS = 32_768, 4096
 NOT_STORED = "no conversation is stored, so send the whole of it each time"
 _MOST_BREAKPOINTS = 4
 _LONG_RETENTIONS = ("1h", "12h", "24h")
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-Stops = Annotated[list[Name], Field(max_length=16)]
-Limit = Annotated[int, Field(ge=1)]
+Kind = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]  # it may be quoted to the model
+Stops = Annotated[list[Name], Field(max_length=256)]
+_Unlimited = BeforeValidator(lambda value: sys.maxsize if value == -1 else value)
+Limit = Annotated[int, Field(ge=1), _Unlimited]
+LimitOrNothing = Annotated[int, Field(ge=0), _Unlimited]
 AsParts = BeforeValidator(
     lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value
 )
@@ -46,6 +51,11 @@ def unsupported(cure: str) -> Any:
             raise ValueError(f"this server doesn't support it; {cure}")
 
     return BeforeValidator(refuse)
+
+
+def text_part(text: str, kind: str = "text", known: Container[str] = ("text",)) -> Json:
+    """A part of a kind that the model can't take is its text, or else a placeholder."""
+    return {"type": "text", "text": text if text or kind in known else placeholder(kind)}
 
 
 class Body(BaseModel):
@@ -69,7 +79,7 @@ class ImageUrl(Body):
 
 class Part(Hinted):
     image_url: ImageUrl | str | None = None
-    type: Literal["text", "refusal", "image_url"]
+    type: Kind
     text: str = ""
     refusal: str = ""
 
@@ -80,10 +90,15 @@ class Part(Hinted):
             raise ValueError("a part of this type needs an image_url")
         return kind
 
+    def plain(self) -> Json:
+        if self.type == "image_url":
+            return self.model_dump(include={"type", "image_url"})
+        return text_part(self.text or self.refusal, self.type, known=("text", "refusal"))
+
 
 class Called(Body):
     name: str
-    arguments: str
+    arguments: str | Json | None = None
 
 
 class CustomCall(Body):
@@ -92,7 +107,7 @@ class CustomCall(Body):
 
 
 class ToolCall(Body):
-    id: str = ""
+    id: str | None = None
     type: Literal["function", "custom"] = "function"
     function: Called | None = None
     custom: CustomCall | None = None
@@ -116,7 +131,8 @@ class Message(Body):
     tool_call_id: str | None = None
 
     def plain(self) -> Json:
-        return for_template(self.model_dump(exclude_none=True))
+        parts = {} if self.content is None else {"content": [p.plain() for p in self.content]}
+        return for_template(self.model_dump(exclude_none=True) | parts)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
@@ -218,7 +234,7 @@ class Prompted(Templated):
 class Sampling(Body):
     """Passed on under the same names."""
 
-    temperature: Annotated[float, Field(ge=0, le=2)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -228,7 +244,9 @@ class Sampling(Body):
     max_tokens: Limit | None = None
     stop: Annotated[Stops | None, _Listed] = None
     logit_bias: (
-        Annotated[dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)]
+        Annotated[
+            dict[_TokenKey, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=2**16)
+        ]
         | None
     ) = None
 
@@ -241,7 +259,7 @@ class Sampling(Body):
 class Generating(Templated, Sampling):
     """What every route that generates takes."""
 
-    seed: int | None = None
+    seed: Annotated[int | None, BeforeValidator(lambda seed: None if seed == -1 else seed)] = None
     stream: bool | None = None
     grammar: Annotated[None, unsupported("give a JSON schema")] = None
 

@@ -13,6 +13,7 @@ from llamaprefix.chat.options import ChatOptions, ToolChoice
 from llamaprefix.serve.protocols.bodies import MOST_TOOLS, Limit, Messages, Tool, marks, unsupported
 from llamaprefix.serve.protocols.completions import ChoiceWriter, TopCount, WithChoices
 from llamaprefix.serve.query import Query
+from llamaprefix.serve.refusal import Refusal
 
 
 class Chat(WithChoices):
@@ -31,6 +32,8 @@ class Chat(WithChoices):
     add_generation_prompt: bool | None = None
 
     def request(self) -> Query:
+        if self.continue_final_message and self.add_generation_prompt:
+            raise Refusal(400, "it rules out add_generation_prompt", "continue_final_message")
         options = ChatOptions(
             template_kwargs=self.template_kwargs(reasoning_effort=self.reasoning_effort),
             tool_choice=ToolChoice.of(self.tool_choice),

@@ -12,7 +12,7 @@ from llamaprefix.chat.completions import completion_head, joined_logprobs
 from llamaprefix.chat.events import Event, Finish, Json, Text
 from llamaprefix.chat.options import ChatOptions, Schema, schema_of
 from llamaprefix.chat.render.messages import one_prompt
-from llamaprefix.serve.protocols.bodies import Body, Generating
+from llamaprefix.serve.protocols.bodies import Body, Generating, LimitOrNothing
 from llamaprefix.serve.query import Prompt, Query
 from llamaprefix.serve.refusal import Refusal
 
@@ -59,7 +59,7 @@ class Completion(WithChoices):
     prompt: Annotated[str | list[int] | list[str] | list[list[int]], BeforeValidator(one_prompt)]
     messages: None = None
     tools: None = None
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_tokens: LimitOrNothing | None = None
     logprobs: TopCount | None = None
     suffix: Literal[""] | None = None
     echo: bool | None = None
@@ -94,6 +94,8 @@ class Completion(WithChoices):
 
 
 class ChoiceWriter:
+    streams_overflow = False
+
     def __init__(self, head: Json, *, wants_usage: bool) -> None:
         self._head = head
         self._opening = f'data: {json.dumps(head)[:-1]}, "choices": ['  # of every chunk
@@ -102,6 +104,9 @@ class ChoiceWriter:
     def whole(self, choices: Sequence[list[Event]], usage: Json) -> Json:
         written = [self._choice(index, events) for index, events in enumerate(choices)]
         return self._head | {"choices": written, "usage": usage}
+
+    def waiting(self) -> str:
+        return ""
 
     def part(self, choice: int, events: list[Event]) -> str:
         text = ""

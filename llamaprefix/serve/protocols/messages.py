@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from llamaprefix.chat.events import (
     Arguments,
@@ -35,9 +35,11 @@ from llamaprefix.serve.protocols.bodies import (
     Function,
     Generating,
     Hinted,
+    Kind,
     Name,
     Stops,
     marks,
+    text_part,
 )
 from llamaprefix.serve.protocols.completions import ResponseFormat
 from llamaprefix.serve.query import Query
@@ -48,30 +50,47 @@ _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"
 Marked = list[tuple[Breakpoint, Any]]
 
 
+_OF_ITS_OWN = ("thinking", "redacted_thinking", "tool_use", "tool_result")
+
+
 class Source(Body):
-    type: Literal["base64"]  # nothing is fetched
-    data: str
+    type: str
+    data: str = ""
+    url: str = ""
+    content: Annotated[list[Block] | None, AsParts] = None
 
 
-class ContentBlock(Hinted):
-    type: Literal["text", "image"]
+class Block(Hinted):
+    """Of any type. One that the model can't take is its text, or else a placeholder."""
+
+    type: Kind
     text: str = ""
-    source: Source | None = None
-
-    def part(self) -> Json:
-        if self.source is None:
-            return {"type": "text", "text": self.text}
-        return {"type": "image_url", "image_url": f"data:;base64,{self.source.data}"}
-
-
-class Block(ContentBlock):
-    type: Literal["text", "image", "thinking", "redacted_thinking", "tool_use", "tool_result"]  # type: ignore[assignment]
+    source: Source | str | None = None
+    title: str | None = None
     thinking: str = ""
     id: str = ""
     name: str = ""
+    tool_name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Annotated[list[ContentBlock] | None, AsParts] = None
+    content: Annotated[list[Block] | Json | None, AsParts] = None
+
+    @property
+    def inner(self) -> list[Block]:
+        content = self.source.content if isinstance(self.source, Source) else self.content
+        return content if isinstance(content, list) else []
+
+    def parts(self) -> list[Json]:
+        source = self.source if isinstance(self.source, Source) else Source(type="")
+        if self.type == "image":
+            url = f"data:;base64,{source.data}" if source.type == "base64" else source.url
+            return [{"type": "image_url", "image_url": url}]
+        if self.type == "tool_reference":
+            return [text_part(f"The tool {self.tool_name} can be called.")]
+        title = [text_part(self.title)] if self.title else []
+        inner = [part for block in self.inner for part in block.parts()]
+        text = source.data if source.type == "text" else self.text
+        return title + (inner or [text_part(text, self.type)])
 
 
 class Message(Body):
@@ -83,11 +102,22 @@ class Message(Body):
 
 
 class Tool(Hinted):
-    type: Literal["custom"] | None = None  # the others run at Anthropic
-    name: Name
+    type: str | None = None
+    name: Name | None = None
     description: str | None = None
-    parameters: Json = Field(alias="input_schema")
+    parameters: Json | None = Field(None, alias="input_schema")
     strict: bool | None = None
+
+    @property
+    def is_hosted(self) -> bool:
+        """Such a tool runs at Anthropic, or has a schema that only its models know."""
+        return self.type not in (None, "custom")
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if not self.is_hosted and None in (self.name, self.parameters):
+            raise ValueError("a tool needs a name and an input_schema")
+        return self
 
 
 class Choice(Body):
@@ -112,7 +142,7 @@ class OutputConfig(Body):
 
 class Messages(Generating):
     messages: Annotated[list[Message], Field(min_length=1, max_length=MOST_MESSAGES)]
-    system: Annotated[list[ContentBlock] | None, AsParts] = None
+    system: Annotated[list[Block] | None, AsParts] = None
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS)] | None = None
     tool_choice: Choice | None = None
     thinking: Thinking | None = None
@@ -133,15 +163,17 @@ class Messages(Generating):
             tool_choice=choice.plain(),
             parallel_calls=not choice.disable_parallel_tool_use,
             schema=wanted.as_schema("output_config.format") if wanted else None,
-            continues=not messages[-1].get("tool_calls"),
+            continues=messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"),
         )
+        tools = (tool for tool in self.tools or () if not tool.is_hosted)
         return Query(
             messages=messages,
-            tools=[Function(**tool.model_dump()).as_tool() for tool in self.tools or ()] or None,
+            tools=[Function(**tool.model_dump()).as_tool() for tool in tools] or None,
             options=options,
             sampling=self.sampling(stop=self.stop_sequences),
             seed=self.seed,
             streams=bool(self.stream),
+            parses_calls=True,
             **self.hints(marked),
         )
 
@@ -152,10 +184,11 @@ class Messages(Generating):
         messages: list[Json] = []
         marked: Marked = [(Breakpoint(0, ""), tool.hint) for tool in self.tools or () if tool.hint]
 
-        def add(role: str, blocks: Sequence[ContentBlock], **fields: Any) -> None:
+        def add(role: str, blocks: Sequence[Block], **fields: Any) -> None:
             marked.extend(marks(len(messages), blocks))
-            is_reply = role == "assistant"  # which was one text, before calls cut it into blocks
-            content = "".join(b.text for b in blocks) if is_reply else [b.part() for b in blocks]
+            content: Any = [part for block in blocks for part in block.parts()]
+            if role == "assistant":  # its reply was one text, before calls cut it into blocks
+                content = "".join(part.get("text", "") for part in content)
             given = {name: value for name, value in fields.items() if value}
             messages.append(for_template({"role": role, "content": content} | given))
 
@@ -163,11 +196,12 @@ class Messages(Generating):
             add("system", self.system)
         for message in self.messages:
             for result in (results := message.of_type("tool_result")):
-                add("tool", result.content or (), tool_call_id=result.tool_use_id)
+                add("tool", result.inner, tool_call_id=result.tool_use_id)
                 if result.hint:
                     place = Breakpoint(len(messages) - 1, messages[-1]["content"])
                     marked.append((place, result.hint))
-            if (texts := message.of_type("text", "image")) or not results:
+            texts = [block for block in message.content if block.type not in _OF_ITS_OWN]
+            if texts or not results:
                 thought = "".join(block.thinking for block in message.of_type("thinking"))
                 calls = [tool_call(b.id, b.name, b.input) for b in message.of_type("tool_use")]
                 add(message.role, texts, reasoning_content=thought, tool_calls=calls)
@@ -176,6 +210,8 @@ class Messages(Generating):
 
 class _Writer:
     """Builds the message block by block. Each step of that is one event of a stream."""
+
+    streams_overflow = False
 
     def __init__(self, model: str) -> None:
         self._head = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant"}
@@ -187,6 +223,9 @@ class _Writer:
         *_, last, _ = self._steps(without_broken_calls(choices[0]))
         content = [_filled(block, "".join(parts)) for block, parts in self._blocks]
         return {**self._head, "content": content, **last["delta"], "usage": last["usage"]}
+
+    def waiting(self) -> str:
+        return ""
 
     def part(self, choice: int, events: list[Event]) -> str:
         return "".join(map(named_event, self._steps(events)))

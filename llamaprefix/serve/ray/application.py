@@ -19,7 +19,7 @@ from llamaprefix.serve.protocols.bodies import Prompted, Sampling
 from llamaprefix.serve.ray.loopback import listen_like_the_node
 from llamaprefix.serve.ray.replica import Replica
 from llamaprefix.serve.ray.service import RayService
-from llamaprefix.serve.settings import MAX_QUEUE, Defaults, Settings
+from llamaprefix.serve.settings import MAX_BODY, MAX_QUEUE, Defaults, Settings
 from llamaprefix.serve.tenants import tenants_by_digest
 
 log = logging.getLogger("llamaprefix")
@@ -79,7 +79,7 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
     rules = Rules(
         tenants=tenants,
         metrics_key=os.environ.get("LLAMAPREFIX_METRICS_KEY") or None,
-        max_body=parse_size("max_body", given.max_body or settings.max_body),
+        max_body=parse_size("max_body", given.max_body or MAX_BODY),
         max_queue=given.max_queue,
         cors_origins=tuple(given.cors_origins),
         share_users=given.share_users,

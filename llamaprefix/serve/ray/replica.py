@@ -87,6 +87,9 @@ class Replica:
                 await self.act("pin", tenant, request)
             self._is_new = False
 
+    async def n_ctx(self) -> int:
+        return self._model.n_ctx
+
     async def stats(self) -> tuple[str, Stats | None]:
         return self._name, (await self._service.stats()).get("0")
 

@@ -45,11 +45,18 @@ class RayService:
         self.lack_of_tools = prompter.dialect(with_tools=True).lack_of_tools
         self._workers = Workers()
         self._pins = ReplicatedPins(replicas)
+        self._n_ctx: int = settings.llama.get("n_ctx") or 0
+
+    async def n_ctx(self) -> int:
+        """Each replica chooses by its own free memory, so this is the least of theirs."""
+        self._n_ctx = int(min(await ask_all(self._replicas, "n_ctx")))
+        return self._n_ctx
 
     async def generate(self, tenant: Tenant, request: Query) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
         self._pins.start()
-        route, has_begun = await self._workers.render(partial(self._route, tenant, request)), False
+        route = await self._route(tenant, request)
+        has_begun = False
         for _ in range(_TRIES):
             replies = self._streams.generate.remote(
                 tenant, request, route=route, stores=request.store
@@ -82,10 +89,8 @@ class RayService:
             self._vocabulary.forget(tenant.namespace(request.salt).__eq__)
         if action not in ("lookup", "warm"):
             return await self._pins.change(action, tenant, request)
-        route, stores = (
-            await self._workers.render(partial(self._route, tenant, request)),
-            action == "warm",
-        )
+        route = await self._route(tenant, request)
+        stores = action == "warm"
         for _ in range(_TRIES):
             with contextlib.suppress(*GONE):
                 call = self._replicas.act.remote(
@@ -111,9 +116,14 @@ class RayService:
         namespace = tenant.namespace(request.salt) if may_remember else None
         tokenize = partial(self._vocabulary.tokenize, namespace=namespace)
         prompter = settings.defaults.prompter(self._vocabulary, tokenize, request.options)
-        return Renderer(prompter, settings.n_ctx, trims=settings.cache.get("overflow") == "trim")
+        return Renderer(prompter, self._n_ctx, trims=settings.cache.get("overflow") == "trim")
 
-    def _route(self, tenant: Tenant, request: Query) -> Route:
+    async def _route(self, tenant: Tenant, request: Query) -> Route:
+        if not self._n_ctx:
+            await self.n_ctx()
+        return await self._workers.render(partial(self._route_of, tenant, request))
+
+    def _route_of(self, tenant: Tenant, request: Query) -> Route:
         renderer = self._renderer(tenant, request)
         chat = without_images(request.messages or ())
         with contextlib.suppress(Refusal), refusing(request.prompt_field):

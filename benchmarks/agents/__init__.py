@@ -1,0 +1,1 @@
+"""Real coding agents against the server on its defaults. scripts/agents runs this."""
