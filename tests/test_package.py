@@ -1,3 +1,5 @@
+import llama_cpp
+import llamaprefix
 import dataclasses
 import subprocess
 import sys
@@ -59,3 +61,10 @@ def test_a_bad_field_is_named(fields):
 def test_a_config_is_frozen():
     with pytest.raises(dataclasses.FrozenInstanceError):
         CacheConfig().ram = 0
+
+
+def test_upstream_s_other_names_move_with_the_import():
+    from llamaprefix import LlamaGrammar
+
+    assert LlamaGrammar is llama_cpp.LlamaGrammar
+    assert not hasattr(llamaprefix, "Nonsense")

@@ -16,9 +16,10 @@ from llamaprefix.report import Reason, Report
 
 _LEAST_LOST = 16
 _LEAST_REPEAT = 48  # two new conversations may share a sentence
-_SAME_TEXT = 6  # tokens
+_SAME_TEXT = 16  # tokens; a template's markup alone can agree for half as many
 _QUOTED = 40  # characters on each side
 _LOOK_BACK = 256  # characters
+_BEGUN_ALIKE = (Cause.CHANGING_VALUE, Cause.REORDERED_PASSAGES)
 
 
 class Reader(Protocol):
@@ -67,14 +68,14 @@ def diagnose(report: Report, evidence: Evidence, chat: Chat) -> Diagnosis:
 
 
 def _of_earlier_partings(evidence: Evidence, matched: int, chat: Chat) -> list[Diagnosis]:
-    """A clock matches its first digits in whichever request came last, not in its own chat's."""
+    """A clock, or a passage's number, matches its first digits in some unrelated request."""
     forks, prompt = evidence.others.just_before(evidence.prompt), evidence.prompt
     best = likeliest(prompt[matched:], (path for paths in forks.values() for path in paths))
     return [
         replace(found, lost_tokens=min(found.lost_tokens, len(prompt) - matched))
         for position, paths in forks.items()
         if any(path is best for path in paths)
-        and (found := _of_parting(evidence, position, paths, chat)).cause is Cause.CHANGING_VALUE
+        and (found := _of_parting(evidence, position, paths, chat)).cause in _BEGUN_ALIKE
     ]
 
 

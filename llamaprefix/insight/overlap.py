@@ -13,6 +13,7 @@ from llamaprefix.core.tokens import Tokens
 GRAM = 12  # shorter repeats are chance, or a template's markup
 _SAMPLES = 16
 _LEAST_MOVED = 16  # grams
+_LONGEST_LABEL = 32  # tokens ahead of a passage, such as its number
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -60,7 +61,10 @@ def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
 
 
 def is_reordered(ours: Tokens, theirs: Tokens) -> bool:
-    """Whether one stretch comes before another in ours, and after it in theirs."""
+    """Whether one stretch comes before another in ours, and after it in theirs.
+
+    One of the two must open with text that the other has, or it was not the order that parted them.
+    """
     if min(len(ours), len(theirs)) < GRAM:
         return False
     once = []
@@ -69,6 +73,8 @@ def is_reordered(ours: Tokens, theirs: Tokens) -> bool:
         once.append((grams[counts == 1], places[counts == 1]))
     (our_grams, our_places), (their_grams, their_places) = once
     _, in_ours, in_theirs = np.intersect1d(our_grams, their_grams, return_indices=True)
+    if not (np.minimum(our_places[in_ours], their_places[in_theirs]) <= _LONGEST_LABEL).any():
+        return False
     places = their_places[in_theirs][np.argsort(our_places[in_ours])]
     overtaken = np.count_nonzero(places < np.maximum.accumulate(places))
     overtaking = np.count_nonzero(places[::-1] > np.minimum.accumulate(places[::-1]))

@@ -29,7 +29,7 @@ def test_a_file_that_is_no_model_is_one_line_of_error(tmp_path, command):
     result = run(command, path)
     assert (result.exit_code, "Failed to load model" in result.output) == (1, True)
     assert "[bold]notes\\x1b.gguf" in result.output
-    assert run(command, tmp_path / "missing.gguf").exit_code == 2
+    assert "no such file" in run(command, tmp_path / "missing.gguf").output
 
 
 @pytest.mark.parametrize(

@@ -275,3 +275,35 @@ def test_passages_in_another_order(load, order, is_chat):
         report = ask(llm, [system(RULES), user(context)] if is_chat else context).report
     diagnosis = report.diagnose()
     assert diagnosis.cause is Cause.REORDERED_PASSAGES and "one order" in diagnosis.cure
+
+
+def test_passages_in_another_order_whose_numbers_begin_alike(load):
+    llm = load()
+    for numbers in ((3, 1, 11), (11, 2, 4), (10, 6, 8), (1, 11, 3)):
+        report = ask(llm, [user("".join(f"[{n}] {words(n, 120)}\n" for n in numbers))]).report
+    diagnosis = report.diagnose()
+    assert diagnosis.cause is Cause.REORDERED_PASSAGES and diagnosis.lost_tokens > 3 * 110
+
+
+def test_the_cure_for_a_clock_that_opens_the_last_message_works(load):
+    llm = load()
+    for minute in (41, 52):
+        report = ask(llm, [user(f"10:{minute}. {RULES}")]).report
+    assert "to the end of the last message" in report.diagnose().cure
+    for minute in (41, 52):
+        answer = ask(llm, [user(f"{RULES} 10:{minute}.")])
+    assert answer.cached > len(RULES) and answer.report.diagnose().cause is Cause.NONE
+
+
+def test_another_system_prompt_with_some_of_the_same_paragraphs_is_not_reordered(load):
+    llm, first, second = load(), words(10, 80), words(11, 80)
+    ask(llm, [system(words(1, 200) + first + second), user("Hi")])
+    report = ask(llm, [system(words(2, 200) + second + first), user("Hi")]).report
+    assert report.diagnose().cause is Cause.NONE
+
+
+def test_a_stripped_thought_is_not_retokenized_though_its_markup_begins_alike(load):
+    llm, merged, markup = load(), 259, list(b"</think>")
+    llm.eval([*text(1, 50), 255, 255, *markup, *text(2, 60), *text(3, 80)])
+    diagnosis = ask(llm, [*text(1, 50), merged, *markup, *text(3, 80)]).report.diagnose()
+    assert diagnosis.cause not in (Cause.RETOKENIZED, Cause.NONE)

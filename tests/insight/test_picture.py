@@ -84,3 +84,11 @@ def test_text_is_plain_and_tells_chats_apart_in_any_script(load):
     assert "<|im_" not in picture
     for part in ("вет, как твои дела?", "мер из учебника", "好吗", "她呢", "Where is Oslo?"):
         assert part in picture
+
+
+def test_the_shortest_question_is_shown(load):
+    llm, questions = load(), ["Hi", "我的密码忘记了", "2+2?"]
+    for name, question in enumerate(questions):
+        ask(llm.with_cache(namespace=str(name)), [system("Be brief. " * 20), user(question)])
+    picture = str(llm.prefix_cache.picture(text=True))
+    assert all(question in picture for question in questions)

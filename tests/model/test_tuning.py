@@ -1,5 +1,9 @@
 """What `tune=True` and a server choose, and the mirror that they give a pool on CPU."""
 
+from llamaprefix.model.sizing import default_context
+from llamaprefix.testing import scripted_model
+from tests.serve.scripted import routes
+from tests.support import Meter, user, words
 import contextlib
 import itertools
 import pickle
@@ -358,10 +362,32 @@ def test_given_settings_stand(served):
     assert (llm._prefix_loaded.backend.loop.scheduler.parallel, llm.n_batch) == (2, 128)
 
 
-def test_the_server_prints_what_it_chose():
-    with serving("--n-ctx", "512", "--n-gpu-layers", "0") as server:
-        assert "On the CPU with --flash-attn, --n-threads 1" in server.log
-        assert "--n-batch 512, --pool-tokens 2048, --parallel 32" in server.log
+def test_the_server_prints_what_it_chose_and_nothing_alarming():
+    with serving("--n-gpu-layers", "0", model=scripted_model("Hi")) as server:
+        n_ctx = server.send("/v1/models")[1]["data"][0]["context_length"]
+        assert n_ctx >= 16_384 and f"On the CPU with --n-ctx {n_ctx}, --flash-attn" in server.log
+        assert f"may have {n_ctx:,} tokens" in server.log
+        assert f"ANTHROPIC_BASE_URL={server.url} " in server.log
+    with serving() as server:
+        assert "overflow" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("spare", "trained", "n_ctx"),
+    [(10**7, 131_072, 131_072), (10**7, 4096, 4096), (60_000, 131_072, 32_768), (0, 131_072, 8192)],
+)
+def test_the_default_context_is_as_much_of_the_trained_length_as_fits(spare, trained, n_ctx):
+    assert default_context(spare, trained, has_mirror=True) == n_ctx
+
+
+def test_what_a_server_stored_with_a_small_context_is_found_with_the_default(tmp_path):
+    decoded = []
+    for n_ctx in (8192, None):
+        with routes(scripted_model("Hi"), {"directory": tmp_path}, n_ctx=n_ctx) as server:
+            with Meter() as meter:
+                server.chat([user(words(1, 600))], max_tokens=1)
+            decoded.append(meter.decoded - meter.ahead)
+    assert decoded[0] > 600 and decoded[1] == 1
 
 
 THREADS_IN_TURN = """

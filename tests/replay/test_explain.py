@@ -79,7 +79,7 @@ def test_logged_replies_count_as_cached(explain):
     runs = (explain(whole, "--json", "--transcripts"), explain(paired, "--json"))
     without = json.loads(explain(jsonl(requests()), "--json").stdout)["cached_tokens"]
     assert [json.loads(run.stdout)["cached_tokens"] for run in runs] == [without + 8 * 30] * 2
-    rewritten = explain(paired, "--json", model=tiny_model(chat_template=THINKING))
+    rewritten = explain(paired, "--json", "--no-lookahead", model=tiny_model(chat_template=THINKING))
     assert json.loads(rewritten.stdout)["findings"][0]["cause"] == "rewritten_history"
 
 
@@ -230,3 +230,12 @@ def test_a_log_comes_through_a_pipe(explain, write):
     ]
     piped = subprocess.run(command, input=write(requests()), capture_output=True, text=True)
     assert piped.stdout == explain(jsonl(requests()), "--json").stdout
+
+
+def test_what_lookahead_removes_is_no_loss_and_the_template_is_the_server_s(explain, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(THINKING)
+    log = jsonl({"messages": chat} for chat in transcripts())
+    options = "--json", "--transcripts", "--chat-template-file", template
+    ahead, plain = (json.loads(explain(log, *options, *o).stdout) for o in ([], ["--no-lookahead"]))
+    assert not ahead["findings"] and plain["findings"][0]["cause"] == "rewritten_history"
+    assert ahead["cached_tokens"] >= plain["cached_tokens"] + 8 * 30

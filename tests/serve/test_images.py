@@ -39,25 +39,20 @@ def test_an_image_sent_by_one_protocol_hits_by_the_others(server):
 
 
 def test_a_url_is_not_fetched(server):
-    error = server.chat([showing("http://localhost/cat.png")], 400)["error"]
-    assert "nothing is fetched" in error["message"]
-    block = {"type": "image", "source": {"type": "url", "url": "http://localhost/cat.png"}}
-    assert (
-        "base64" in server.post("/v1/messages", 400, messages=[user([block])])["error"]["message"]
-    )
+    assert "nothing is fetched" in server.prompt([showing("http://localhost/cat.png")])
 
 
-def test_a_huge_image_is_refused_by_its_header(server):
+def test_a_huge_image_is_left_out_by_its_header(server):
     file = bytearray(base64.b64decode(picture(1).partition(",")[2]))
     file[16:24] = struct.pack(">II", 9000, 9000)
     file[29:33] = struct.pack(">I", zlib.crc32(file[12:29]))
     url = f"data:image/png;base64,{base64.b64encode(file).decode()}"
-    assert "pixels" in server.chat([showing(url)], 400)["error"]["message"]
+    assert "pixels" in server.prompt([showing(url)])
 
 
-def test_an_image_without_a_projector_is_refused():
+def test_an_image_without_a_projector_is_a_placeholder():
     with routes(tiny_model()) as server:
-        assert "mmproj" in server.chat([showing(picture(1))], 400)["error"]["message"]
+        assert "(image left out" in server.prompt([showing(picture(1))])
 
 
 def test_the_command_takes_a_projector_and_an_image_hits_after_a_restart(tmp_path):

@@ -1,5 +1,8 @@
 """The live page, in a real browser."""
 
+from llamaprefix.serve.ops import activity
+from llamaprefix.testing import tiny_model
+from tests.serve.scripted import routes
 import os
 import re
 import shutil
@@ -109,3 +112,41 @@ def test_the_page_says_when_the_key_is_wrong_or_the_server_hangs(page):
             server.process.send_signal(signal.SIGCONT)
         expect(page.locator("#picture")).to_contain_text("Conversations: 1.")
         expect(status).to_be_empty()
+
+
+def test_a_sample_of_the_misses_is_called_one(monkeypatch):
+    monkeypatch.setattr(activity, "_MOST_CREDIT", 0.002)
+    with routes(tiny_model()) as server:
+        for n in range(40):
+            server.chat([system(f"{n}:00. {words(0, 200)}")], max_tokens=1)
+        said = re.search(r"a sample: (\d+) of the 40 ", server.http.get("/cache/overview").text)
+        assert 0 < int(said[1]) < 40
+
+
+@pytest.mark.sweep
+def test_a_selection_outlasts_traffic_and_the_page_works_under_a_sub_path(page):
+    expect = optional("playwright.sync_api").expect
+    expect.set_options(timeout=1000 * WAIT)
+    with serving("--api-key", "red") as server:
+
+        def send(minute):
+            body = {"messages": [system(f"{minute}:00. {words(0, 200)}")], "max_tokens": 1}
+            server.send("/v1/chat/completions", body, "red")
+
+        def proxy(route):
+            url = route.request.url.replace("/under/", "/")
+            route.fulfill(response=route.fetch(url=url))
+
+        send(1), send(2)
+        page.route("**/*", lambda route: proxy(route) if "/under/" in route.request.url else None)
+        page.goto(f"{server.url}/under/cache")
+        page.get_by_label("API key").fill("red")
+        page.locator("#causes li").select_text()
+        send(3)
+        for _ in range(2):
+            with page.expect_response("**/overview*"):
+                pass
+        assert "such as a clock" in page.evaluate("getSelection().toString()")
+        page.evaluate("getSelection().removeAllRanges()")
+        expect(page.locator("#recent")).to_contain_text("over 3 requests")
+        assert "<title>llamaprefix cache" in server.send("/cache/")[1]

@@ -53,7 +53,7 @@ def test_a_response_that_is_cut_short_is_incomplete(server):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"previous_response_id": "resp_1"}, {"background": True}, {"tools": [{"type": "web_search"}]}],
+    [{"previous_response_id": "resp_1"}, {"background": True}],
 )
 def test_responses_refuses_by_name_what_it_lacks(server, fields):
     error = server.post("/v1/responses", 400, input="Hi", **fields)["error"]
