@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks import (
+    answers,
     batching,
     chart,
     counts,
@@ -26,6 +27,7 @@ from benchmarks import (
     peers,
     quality,
     replicas,
+    splicing,
 )
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, OUR_SERVER, Setup
 from benchmarks.race import apart
@@ -53,6 +55,7 @@ _PARTS: dict[str, Callable[[Setup], Iterable[bool] | None]] = {
     "kinds": lambda _: counts.every_kind(),
     "full": lambda _: counts.full_context(),
     "shift": lambda setup: quality.cost_of_shift(setup.model),
+    "answers": lambda _: answers.after_an_edit(),
     "deterministic": quality.cost_of_determinism,
 }
 _OF_TRACE: dict[str, Callable[[Path], Iterable[bool] | None]] = {
@@ -63,6 +66,8 @@ _OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
     "explain": lambda _, log, __: explaining.against_a_real_run(log),
     "drafts": lambda setup, log, _: drafts.against_no_drafts(setup, log),
     "drafts-replay": lambda _, log, server: drafts.replay(log, server),
+    "splice-race": splicing.against_llama_server,
+    "splice-quality": lambda _, log, __: splicing.against_cold(log),
     "drafts-race": drafts.against_llama_server,
 }
 _OF_SERVER = {"loop-race": loop.against_llama_server, "images": images.follow_ups}

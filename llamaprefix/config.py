@@ -36,7 +36,7 @@ class CacheConfig:
     directory: str | os.PathLike[str] | None = None
     disk: int | str = "20GiB"
     parallel: int | None = None
-    shift: bool = False
+    shift: bool | Literal["across_chats"] = False
     overflow: Literal["error", "trim"] = "error"
     deterministic: bool = False
     draft: bool = _AS_TUNE
@@ -59,8 +59,10 @@ class CacheConfig:
             count = getattr(self, name)
             if count is not None and not (type(count) is int and 0 < count <= most):
                 raise ConfigError(f"{name} must be a whole number from 1 to {most}, not {count!r}")
-        for name in ("tune", "shift", "deterministic", "draft", "lookahead"):
+        for name in ("tune", "deterministic", "draft", "lookahead"):
             require_flag(name, getattr(self, name))
+        if not (isinstance(self.shift, bool) or self.shift == "across_chats"):
+            raise ConfigError(f"shift must be True, False or 'across_chats', not {self.shift!r}")
         if self.ttl is not None and not (type(self.ttl) in (int, float) and 0 < self.ttl < 2**32):
             raise ConfigError(f"ttl must be a number of seconds above 0, or None, not {self.ttl!r}")
         if self.overflow not in ("error", "trim"):
@@ -72,7 +74,7 @@ class CacheConfig:
             )
         if self.deterministic and self.shift:
             raise ConfigError(
-                "deterministic=True rules out shift=True: shifted state is approximate, "
+                f"deterministic=True rules out shift={self.shift!r}: moved state is approximate, "
                 "so a hit would differ from a miss"
             )
 

@@ -67,6 +67,8 @@ class Diagnosis:
     prompt_text: str = ""
     cached_text: str = ""
     budget: str | None = None
+    shift_saves: int = 0
+    across_chats_saves: int = 0
 
     @property
     def cure(self) -> str:
@@ -79,6 +81,16 @@ class Diagnosis:
         where = "" if self.message is None else f"in message {self.message} ({self.role!r}), "
         return where + _WORDS[self.cause][0].format(budget=self.budget)
 
+    @property
+    def savings(self) -> str:
+        """What each level of `shift` would reuse in spite of the cause, if either would any."""
+        levels = {
+            "shift=True (--shift)": self.shift_saves,
+            "shift='across_chats' (--shift-across-chats)": self.across_chats_saves,
+        }
+        saved = [f"{level} would save {count:,} tokens" for level, count in levels.items() if count]
+        return f"If approximate state will do, {', and '.join(saved)}." if saved else ""
+
     def __str__(self) -> str:
         if self.cause is Cause.NONE:
             return "No lost reuse was found."
@@ -87,4 +99,5 @@ class Diagnosis:
             quotes = (
                 f" The prompt has {self.prompt_text!r} where the cache has {self.cached_text!r}."
             )
-        return f"Lost {self.lost_tokens:,} tokens: {self.because}.{quotes} {self.cure}"
+        lost = f"Lost {self.lost_tokens:,} tokens: {self.because}."
+        return f"{lost}{quotes} {self.cure} {self.savings}".rstrip()

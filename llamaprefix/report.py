@@ -39,8 +39,8 @@ _BECAUSE = {
     Reason.LOGITS_NEEDED: "the request reads the logits of the rest, which are not cached",
     Reason.REUSE_OFF: "reuse is turned off",
     Reason.CANNOT_SHIFT: (
-        "the prompt is a cached one with a part cut out at token {matched_tokens}, "
-        "but this model or its key type can't shift"
+        "the prompt has cached text after an edit at token {matched_tokens}, "
+        "but this request can't shift: {cannot_shift}"
     ),
 }
 
@@ -79,6 +79,7 @@ class Report(_Diagnosable):
     shift_tokens: int = 0
     lookahead_tokens: int = 0
     approximate: bool = False
+    cannot_shift: str = ""
     prompt_text: str = ""
     cached_text: str = ""
     dropped_messages: tuple[int, ...] = ()
@@ -132,6 +133,7 @@ class Stats:
     draft_tokens: int = 0
     accepted_tokens: int = 0
     lookahead_tokens: int = 0
+    shift_tokens: int = 0
 
     @property
     def hit_rate(self) -> float:

@@ -18,11 +18,12 @@ from llamaprefix import Llama
 from tests.support import QUIET, Meter, Stock
 
 PAGE = Path(__file__).parents[1] / "models.md"
-BEGIN, END = "<!-- scripts/architectures writes this table -->\n", "<!-- up to here -->\n"
+BEGIN, END = "<!-- scripts/architectures writes these tables -->\n", "<!-- up to here -->\n"
 STOCK_FAILS = "Stock itself fails or aborts"
 IGNORES = "The random model ignores its context, so nothing is shown"
 UNSTEADY = "Stock's own logits depend on how the prompt is batched"
 WRONG = "Differs from cold"
+ABORTS = "A shift fails or aborts"
 
 
 class Oracle:
@@ -94,18 +95,61 @@ def sweep(path, flash, say):
         say(doubt or f"Equal to cold: {kind}")
 
 
-def verdict(path, flash):
+def shifts(path, flash, say):
+    """Whether a chat with two edits is moved, and then is nearer to cold than another text is."""
+    say(ABORTS)
+    rng = np.random.default_rng(0)
+    opening, edit, rest, other = (rng.integers(3, 100, n).tolist() for n in (8, 5, 200, 200))
+    prompt, reports = opening + edit + rest[:40] + rest[41:] + edit, []
+    settings = {"n_ctx": 256, "flash_attn": flash, "prefix_cache": {"shift": True}}
+    with closing(Llama(path, **settings, **QUIET)) as llm:
+        request(llm, opening + rest)
+        _, row = request(llm.with_cache(on_report=reports.append), prompt)
+        llm.prefix_cache.check()
+    if not reports[0].shift_tokens:
+        say(f"Decodes instead: {reports[0].cannot_shift or 'its window is longer than this test'}")
+        return
+    oracle = Oracle(path, flash)
+    cold = oracle.logits(prompt)
+    effect = distance(cold, oracle.logits(opening + other + edit))
+    say("Shifts" if distance(row, cold) <= effect / 2 else WRONG)
+
+
+def verdict(check, path, flash):
     """In a process of its own, since llama.cpp may abort."""
 
     def child():
         logging.disable()
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-        sweep(str(path), flash, verdicts.put)
+        check(str(path), flash, verdicts.put)
 
     verdicts = multiprocessing.SimpleQueue()
     process = multiprocessing.get_context("fork").Process(target=child)
     process.start()
     return process, verdicts
+
+
+def results(check, paths):
+    """The names of the architectures, by their worst verdict."""
+    found, names = defaultdict(set), defaultdict(list)
+    for path in paths:
+        for process, verdicts in [verdict(check, path, flash) for flash in (False, True)]:
+            process.join()
+            while not verdicts.empty():
+                last = verdicts.get()
+            found[name_of(path)].add(last)
+    for name, verdicts in sorted(found.items()):
+        names[min(verdicts, key=lambda each: (each != WRONG, each))].append(name)
+    return names
+
+
+def name_of(path):
+    return path.stem.rpartition("-")[0]
+
+
+def as_table(title, names):
+    rows = [f"| {each} | {len(n)} | {', '.join(n)} |\n" for each, n in sorted(names.items())]
+    return f"| {title} | Count | Architectures |\n|---|---|---|\n" + "".join(rows)
 
 
 def main():
@@ -114,25 +158,17 @@ def main():
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     os.environ["GGML_NO_BACKTRACE"] = "1"
-    found = defaultdict(set)
-    for path in sorted(arguments.folder.glob("*.gguf")):
-        for process, verdicts in [verdict(path, flash) for flash in (False, True)]:
-            process.join()
-            while not verdicts.empty():
-                last = verdicts.get()
-            found[path.stem.rpartition("-")[0]].add(last)
-
-    names = defaultdict(list)
-    for name, verdicts in sorted(found.items()):
-        names[min(verdicts, key=lambda each: (each != WRONG, each))].append(name)
-    rows = [f"| {each} | {len(n)} | {', '.join(n)} |\n" for each, n in sorted(names.items())]
-    table = "| Result | Count | Architectures |\n|---|---|---|\n" + "".join(rows)
+    paths = sorted(arguments.folder.glob("*.gguf"))
+    exact = results(sweep, paths)
+    sound = {name for each, names in exact.items() if each.startswith("Equal") for name in names}
+    moved = results(shifts, [path for path in paths if name_of(path) in sound])
+    table = as_table("Result", exact) + "\n" + as_table("After an edit", moved)
     print(table)
     before, _, rest = PAGE.read_text().partition(BEGIN)
     stated, _, after = rest.partition(END)
     if arguments.write:
         PAGE.write_text(before + BEGIN + table + END + after)
-    if WRONG in names or not (arguments.write or stated == table):
+    if {WRONG, ABORTS} & {*exact, *moved} or not (arguments.write or stated == table):
         sys.exit("Some differ from cold, or from what models.md says.")
 
 

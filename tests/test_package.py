@@ -1,9 +1,8 @@
-import llama_cpp
-import llamaprefix
 import dataclasses
 import subprocess
 import sys
 
+import llama_cpp
 import pytest
 
 import llamaprefix

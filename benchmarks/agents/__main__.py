@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import psutil
 import typer
@@ -18,7 +18,14 @@ from PIL import Image
 
 from benchmarks import report
 from benchmarks.agents.clients import AGENTS, Agent
-from benchmarks.agents.stage import TURNS, NotingService, Served, model_for, serving
+from benchmarks.agents.stage import (
+    TURNS,
+    NotingService,
+    Served,
+    answering_model,
+    model_for,
+    serving,
+)
 from llamaprefix.engine.vocabulary import Vocabulary
 
 _MODULES = Path(sys.prefix, "agents", "node_modules")
@@ -30,13 +37,50 @@ _TURN_SECONDS = 600
 def main(
     names: Annotated[list[str] | None, typer.Argument(help=f"Of {', '.join(AGENTS)}.")] = None,
     kind: Annotated[list[str] | None, typer.Option(help="dense or hybrid. Default: both.")] = None,
+    shift_across_chats: Annotated[
+        bool, typer.Option(help="Instead, start a chat in each of two folders, with that option.")
+    ] = False,
 ) -> None:
-    """Print the results as Markdown. The exit status is 1 if a request decoded too much."""
+    """Print the results as Markdown. The exit status is 1 if a target was missed."""
     if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
         raise typer.BadParameter("agents call home, so run this through scripts/agents")
+    cases = list(itertools.product(names or AGENTS, kind or ("dense", "hybrid")))
+    raise typer.Exit(not (_in_two_folders if shift_across_chats else _three_turns)(cases))
+
+
+def _in_two_folders(cases: list[tuple[str, str]]) -> bool:
+    rows, least = [], 1.0
+    for name, kind in cases:
+        usage = _second_chat(AGENTS[name], kind)
+        details, total = usage["prompt_tokens_details"], usage["prompt_tokens"]
+        shares = [details[each] / total for each in ("cached_tokens", "shift_tokens")]
+        rows.append([name, kind, f"{shares[0] - shares[1]:.1%}", f"{shares[0]:.1%}"])
+        least = min(least, shares[0])
+    report.table("A new chat in another folder", ["Agent", "Model", "Exact", "With moves"], rows)
+    return report.target("The least reused", least, 0.9, at_least=True, unit="")
+
+
+def _second_chat(agent: Agent, kind: str) -> dict[str, Any]:
+    """The usage of its first main request. Both chats are answered at once, with no call."""
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving(answering_model(kind), {"shift": "across_chats"}) as (url, service),
+    ):
+        (home := Path(scratch, "home")).mkdir()
+        environment = agent.set_up(home, url) | {"HOME": str(home)}
+        for folder, turn in zip(("project", "another-project"), TURNS, strict=False):
+            service.served.clear()
+            _fill(project := Path(scratch, folder))
+            _say([*agent.first, turn.question], project, environment)
+        usage = max(service.served, key=lambda each: len(each.query.tools or ())).usage
+        assert usage is not None
+        return usage
+
+
+def _three_turns(cases: list[tuple[str, str]]) -> bool:
     real = Vocabulary.from_file(Path(sys.prefix, "vocabulary.gguf"))
     rows, worst = [], 0
-    for name, each in itertools.product(names or AGENTS, kind or ("dense", "hybrid")):
+    for name, each in cases:
         agent = AGENTS[name]
         version = json.loads((_MODULES / agent.package / "package.json").read_bytes())["version"]
         run = _run(agent, each)
@@ -45,8 +89,7 @@ def main(
         worst = max(worst, *run.beyond)
     columns = ["Agent", "Version", "Model", "First prompt", "Reused later", "Most beyond the new"]
     report.table("Coding agents", columns, rows)
-    is_met = report.target("Tokens decoded beyond the new messages", worst, _SPARE_TOKENS, unit="")
-    raise typer.Exit(not is_met)
+    return report.target("Tokens decoded beyond the new messages", worst, _SPARE_TOKENS, unit="")
 
 
 class _Run(NamedTuple):

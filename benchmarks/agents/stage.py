@@ -55,6 +55,14 @@ def model_for(kind: str, calls: list[Call]) -> Path:
         said = f"{turn.remark}{gap}<tool_call>\n{call}\n</tool_call>"
         for cue, text in ((turn.question, said), (turn.remark, turn.answer)):
             script[cue] = f"{opening}{next(thoughts)}\n</think>\n\n{text}"
+    return _scripted(kind, script)
+
+
+def answering_model(kind: str) -> Path:
+    return _scripted(kind, {"": "<think>\n" * (kind == "dense") + "Easy.\n</think>\n\nDone."})
+
+
+def _scripted(kind: str, script: dict[str, str]) -> Path:
     template = Path(sys.prefix, "templates", f"{_TEMPLATES[kind]}.jinja").read_text("utf-8")
     return scripted_model(script, chat_template=template, hybrid=kind == "hybrid")
 

@@ -15,7 +15,8 @@ from llamaprefix.cache.executor import Executor
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.sharing import graft_of
-from llamaprefix.core.span import BLOCK_TOKENS, Blob, Span
+from llamaprefix.core.span import BLOCK_TOKENS, Span
+from llamaprefix.core.splicing import LEAST_GAIN
 from llamaprefix.core.stored import NOTHING_STORED, Stored
 from llamaprefix.core.tokens import Tokens, common_prefix
 from llamaprefix.errors import ClosedError, LlamaPrefixError, StateError, StoreError
@@ -92,7 +93,15 @@ class DiskWriter:
         """It takes no lock, so a finalizer may call it."""
         self._wakeups.put(None)
 
-    def look_up(self, namespace: str, tokens: Tokens, after: int = 0, graft: int = 0) -> Stored:
+    def look_up(
+        self,
+        namespace: str,
+        tokens: Tokens,
+        after: int = 0,
+        graft: int = 0,
+        *,
+        may_shift: bool = False,
+    ) -> Stored:
         """What the disk has of `tokens`. Queued state that gets past `after` may first arrive."""
         if not self.is_usable:
             return NOTHING_STORED
@@ -102,7 +111,11 @@ class DiskWriter:
         ):
             self._drained.wait(_ARRIVAL_SECONDS)
         n_done = self._n_done
-        return replace(self.disk.find(namespace, tokens, after, graft), as_of=n_done)
+        stored = replace(self.disk.find(namespace, tokens, after, graft), as_of=n_done)
+        start = max(after, stored.length)
+        if may_shift and len(tokens) - start > LEAST_GAIN:
+            return replace(stored, similar=self.disk.similar(namespace, tokens, start, graft))
+        return stored
 
     def write(self) -> bool:
         """Write the queue, in the calling thread. Returns False if the disk refused the last."""
@@ -193,7 +206,7 @@ class DiskWriter:
                 is_missing = (
                     max(pending.after, graft + 1) <= span.end <= start and span.end not in have
                 )
-                if is_missing and (blob := _checkpoint(executor, span)) is not None:
+                if is_missing and (blob := executor.checkpoint_at(span)) is not None:
                     pending.blobs[span.end, span.end] = blob
         except StateError as error:
             log.warning("%s; it is not saved to disk", error)
@@ -254,17 +267,6 @@ class DiskWriter:
         """How much of `tokens` is in the writes that a lookup made `as_of` could not yet see."""
         unseen = (t for n, where, t in list(self._recent) if n > as_of and where == scope)
         return max((common_prefix(each, tokens) for each in unseen), default=0)
-
-
-def _checkpoint(executor: Executor, span: Span) -> Blob | None:
-    """The checkpoint at the end of `span`, from RAM or from a branch that ends there."""
-    if span.checkpoint is not None:
-        return span.checkpoint.blob
-    if executor.memory.needs_checkpoints:
-        for seq in span.seqs:
-            if executor.state.branches[seq].tip is span:
-                return executor.engine.save_checkpoint(seq, lambda size: True)
-    return None
 
 
 def exact_part(span: Span) -> Span | None:

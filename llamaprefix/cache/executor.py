@@ -10,7 +10,7 @@ from typing import ParamSpec
 from llamaprefix.cache.decoding import Decoding, NextTokens
 from llamaprefix.core import images
 from llamaprefix.core.branch import Branch, Handle
-from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Shift, Step, Take
+from llamaprefix.core.plan import Fetch, Fork, Load, Open, Plan, Repack, Restore, Step, Take
 from llamaprefix.core.span import (
     SAVED_BYTES,
     SPAN_BYTES,
@@ -59,7 +59,7 @@ class Executor:
         """Returns the handle's branch, which then holds the first `plan.reused` tokens."""
         if plan.match.spans:
             parting = self.tree.boundary(plan.match.spans[-1], plan.match.length)
-            outgrown = min(plan.resume, handle.prompt_length - _SHORT_TAIL)
+            outgrown = min(plan.reused, handle.prompt_length - _SHORT_TAIL)
             self.ram.note_access(parting, outgrown, handle.access)
             if plan.held:
                 self.locked = self.tree.boundary(parting, plan.held)
@@ -249,7 +249,7 @@ class Executor:
 
     def save_blocks(self, branch: Branch, start: int, stop: int, *, shared: bool = False) -> bool:
         """Save the spans of [start, stop) that no other branch holds, or with `shared` all."""
-        if not self.ram.budget or self.state.table.shift_pending:
+        if not self.ram.budget:
             return False
         for edge in (start, stop, *images.edges(branch.tip.path_tokens())):
             self.tree.boundary(branch.tip, edge)
@@ -274,6 +274,15 @@ class Executor:
             )
             self.tree.set_checkpoint(tip, None if blob is None else Checkpoint(blob))
         return tip.checkpoint is not None
+
+    def checkpoint_at(self, span: Span) -> Blob | None:
+        """The checkpoint at the end of `span`, from RAM or from a branch that ends there."""
+        if span.checkpoint is not None:
+            return span.checkpoint.blob
+        for seq in span.seqs if self.memory.needs_checkpoints else ():
+            if self.state.branches[seq].tip is span:
+                return self.engine.save_checkpoint(seq, lambda size: True)
+        return None
 
     def reopen(self, branch: Branch) -> None:
         """Let a stream that was just swapped back grow its last span, not add one per token."""
@@ -340,15 +349,6 @@ class Executor:
             case Fetch(piece):
                 end = images.position(tokens, branch.length + len(step.tokens))
                 self._fetch(step, branch, handle, blobs[piece], end)
-            case Shift(start, gap):
-                self.unlock()
-                if not branch.tip.approximate:
-                    self.save_blocks(branch, start, branch.length)
-                if (cut := self.tree.boundary(branch.tip, start + 1)).approximate:
-                    self.ram.mark_dead(cut)
-                shared = self.state.table.is_shared(branch.seq, start + gap)
-                self.engine.shift(branch.seq, start, gap, shared=shared)
-                self.state.shift(branch, handle, start, gap)
 
     def _fetch(self, fetch: Fetch, branch: Branch, handle: Handle, blob: Blob, end: int) -> None:
         try:

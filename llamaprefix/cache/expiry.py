@@ -81,8 +81,6 @@ class Expiry:
                 executor.discard(span)
         if expired:
             executor.trim_blocks(list(state.tree.spans()))
-        if expired and manager.recent_chats is not None:
-            manager.recent_chats.purge()
         if now - self._text_since >= self._ttl:
             self._text_since = now
             self._forget_text()

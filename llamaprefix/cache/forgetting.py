@@ -117,8 +117,6 @@ def _from_memory(
         if not top.removed:
             executor.discard(top)
     executor.trim_blocks(_spans_of(executor, namespaces))
-    if manager.recent_chats is not None:
-        manager.recent_chats.purge()
     return before - sum(len(span.tokens) for span in _spans_of(executor, namespaces))
 
 

@@ -7,7 +7,7 @@ import logging
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -20,14 +20,14 @@ from llamaprefix.cache.executor import Executor
 from llamaprefix.cache.lock import CacheLock
 from llamaprefix.cache.pins import PinnedPrefix, Pins
 from llamaprefix.cache.reporting import Findings, Prompt, Reporter
-from llamaprefix.core import images
+from llamaprefix.cache.splicer import Splicer, collect
 from llamaprefix.core.branch import Handle, next_moment
 from llamaprefix.core.ngrams import LONGEST_MATCH, History
 from llamaprefix.core.plan import Demand, Plan, Take
-from llamaprefix.core.planner import LEAST_SHARED, Planner, checkpoints_for
+from llamaprefix.core.planner import LEAST_SHARED, Planner, checkpoint_gap, checkpoints_for
 from llamaprefix.core.policy import Policy
-from llamaprefix.core.shifting import RecentChats
 from llamaprefix.core.span import SPAN_BYTES, Blob, Span
+from llamaprefix.core.splicing import Move, MoveState
 from llamaprefix.core.state import CacheState, Pool
 from llamaprefix.core.stored import NOTHING_STORED, Blobs
 from llamaprefix.core.tokens import Tokens
@@ -110,7 +110,7 @@ class KVCacheManager:
         ram_bytes: int,
         disk: DiskTier | None = None,
         weights: WeightFiles | None = None,
-        shift: bool = False,
+        splicer: Splicer | None = None,
         draft: bool = False,
     ) -> None:
         self.engine = engine
@@ -126,7 +126,7 @@ class KVCacheManager:
         self.forgettings = 0
         self.reporter = Reporter(self, reader, has_disk=disk is not None)
         self.writer = DiskWriter(disk, weights) if disk and weights else None
-        self.recent_chats = RecentChats() if shift else None
+        self.splicer = splicer
         self.external: weakref.ref[ExternalState] | None = None  # set while that has the engine
         self.disowned_from: Handle | None = None  # whose tokens sequence 0 then had
         self.guard: Guard | None = None  # set once other code has been given the context
@@ -204,10 +204,10 @@ class KVCacheManager:
         """Decide how to reuse the most of `demand.tokens`. Nothing is moved yet."""
         self._notice_tampering()
         self._heed_deletions(handle)
-        if may_shift and self.recent_chats is not None and not images.has_any(demand.tokens):
-            demand = self._with_lineage(self.recent_chats, handle, demand)
         if self.writer is not None and not self.writer.is_usable:
             demand = replace(demand, stored=NOTHING_STORED)
+        if may_shift and self.splicer is not None:
+            demand = self.splicer.widen(self.state, handle, demand)
         ram = self.executor.ram
         return Planner(self.state, ram.policy, ram.budget).plan(handle, demand)
 
@@ -249,9 +249,9 @@ class KVCacheManager:
             if 2 * self.engine.sizes(branch.seq)[1] < self.executor.ram.free_bytes:
                 handle.checkpoints = {length: False}
         elif handle.store and (self.executor.ram.budget or self.writer):
-            handle.checkpoints = checkpoints_for(
-                branch.length, length, parting, expected, self.n_ctx
-            )
+            across_chats = self.splicer is not None and self.splicer.across_chats
+            gap = checkpoint_gap(self.n_ctx, across_chats=across_chats)
+            handle.checkpoints = checkpoints_for(branch.length, length, parting, expected, gap)
             if branch.length == parting >= LEAST_SHARED:
                 self.executor.checkpoint(branch)
 
@@ -303,6 +303,21 @@ class KVCacheManager:
                 self._keep_checkpoint(part)
 
     @_changes
+    def collect(self, moves: Sequence[Move], blobs: Blobs) -> list[MoveState]:
+        """Take the state of a plan's moves in hand. `acquire` comes next, and may evict them."""
+        return [collect(self.executor, move, blobs) for move in moves]
+
+    @_changes
+    def move(self, handle: Handle, moves: list[MoveState], tokens: Tokens) -> int:
+        """Restore the moves that start where the handle's branch ends. Returns its new length."""
+        branch = handle.resident()
+        assert branch is not None and self.splicer is not None
+        for move in moves if handle.began > self.epoch(handle.namespace) else ():
+            if move.start == branch.length:
+                self.splicer.move(self.executor, handle, move, tokens[move.start : move.stop])
+        return branch.length
+
+    @_changes
     def rewind(self, handle: Handle, length: int) -> None:
         """`seq_rm` the tokens past `length`, which are not worth saving, if the model can."""
         branch = handle.resident()
@@ -321,7 +336,7 @@ class KVCacheManager:
         """End a request. It takes no lock and does the work later, so a finalizer may call it."""
         if not handle.finished:
             handle.finished = True
-            if self.recent_chats or self.writer or self.history or not handle.store:
+            if self.splicer or self.writer or self.history or not handle.store:
                 self._released.append(handle)
             if self.writer is not None:
                 self.writer.wake()
@@ -386,7 +401,6 @@ class KVCacheManager:
         was_cut_short, self._was_cut_short = self._was_cut_short, True
         for branch in list(branches.values()):
             self.state.close(branch)
-        self.state.table.shift_pending = False
         self._was_cut_short = was_cut_short
 
     def note_new_weights(self) -> None:
@@ -408,7 +422,8 @@ class KVCacheManager:
             self.history.clear()
         if self.writer is not None:
             self.writer.waiting.clear()
-        self.recent_chats = self.recent_chats and RecentChats()
+        if self.splicer is not None:
+            self.splicer.clear()
         self.executor = Executor(self.engine, ram)
         old.tree.free()
 
@@ -436,22 +451,10 @@ class KVCacheManager:
             self._notice_tampering()
         return work(self.executor)
 
-    def _with_lineage(self, recent_chats: RecentChats, handle: Handle, demand: Demand) -> Demand:
-        namespace, graft, match = handle.namespace, handle.graft or 0, self.state.tree.match
-        exact = match(namespace, demand.tokens, (), graft).length
-        lineage = recent_chats.lineage(namespace, demand.tokens, demand.limit, exact)
-        demand = replace(demand, keys=lineage.keys, is_cut=lineage.cutout is not None)
-        if (cutout := lineage.cutout) and self.state.pool.can_shift and handle.store:
-            # The chat may date from before a shared pin, or have been cut inside one.
-            reach = match(namespace, cutout.source, cutout.keys, graft).length
-            if graft <= cutout.start and reach == len(cutout.source):
-                return replace(demand, cutout=cutout)
-        return demand
-
     def _before_decoding(self, parts: list[Decoding]) -> None:
         for part in parts:
             self._heed_deletions(part.handle)
-        if len(parts) > 1 and self.state.pool.defragments and not self.state.table.shift_pending:
+        if len(parts) > 1 and self.state.pool.defragments:
             self.executor.defragment([part.branch for part in parts])
 
     def _heed_deletions(self, handle: Handle) -> None:
@@ -503,9 +506,9 @@ class KVCacheManager:
                     self.writer.add(self.executor, released)
 
     def _remember(self, handle: Handle) -> None:
-        """Note a finished request as a chat that may be shifted, and as text to draft from."""
-        if self.recent_chats is not None:
-            self.recent_chats.remember(handle)
+        """Note a finished request as a source of moves, and as text to draft from."""
+        if self.splicer is not None:
+            self.splicer.remember(handle)
         if self.history is not None and handle.new_from is not None and handle.tip is not None:
             tokens = handle.tip.path_tokens()
             if len(tokens) > handle.new_from and not any(s.removed for s in handle.tip.ancestry()):

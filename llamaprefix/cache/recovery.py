@@ -13,14 +13,11 @@ def repair(executor: Executor, *, engine_failed: bool) -> None:
     for part in executor.decoding:
         _settle_decode(executor, part, engine_failed)
     executor.decoding = []
-    if state.table.shift_pending:  # the keys are not rotated yet, so they can't be saved
-        executor.unsure |= {seq for seq, branch in state.branches.items() if branch.tip.approximate}
     for seq in executor.unsure:
         engine.remove(seq)
         if seq in state.branches:
             state.close(state.branches[seq])
     executor.unsure.clear()
-    state.table.shift_pending = False
 
 
 def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) -> None:

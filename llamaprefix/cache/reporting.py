@@ -88,6 +88,7 @@ class Reporter:
             self.totals["hits" if told.cached_tokens else "misses"] += 1
             self.totals["cached_tokens"] += told.cached_tokens
             self.totals["decoded_tokens"] += told.decoded_tokens
+            self.totals["shift_tokens"] += told.shift_tokens
         return Findings(report, findings.evidence)
 
     def note_forgetting(self, namespace: str | None) -> None:
@@ -104,14 +105,21 @@ class Reporter:
     def _findings(self, handle: Handle, plan: Plan, prompt: Prompt, access: Access) -> Findings:
         manager, stored, namespace = self._manager, plan.demand.stored, handle.namespace
         others = OtherPaths(manager, handle)
-        if not plan.shift and stored.length > plan.match.length:
+        if stored.length > plan.match.length:
             others.latest = [np.array(stored.beyond, np.int32)]
-        elif not plan.shift:
+        else:
             others.note(plan.match, manager.executor.tree.roots.get(namespace))
         has_ram = manager.executor.ram.budget > 0
         budget = "disk" if self._has_disk else "ram" if has_ram else "pool_tokens"
         once_held = self._once_held(namespace, access)
-        evidence = Evidence(plan.demand.tokens.copy(), others, once_held, budget, self.reader)
+        evidence = Evidence(
+            plan.demand.tokens.copy(),
+            others,
+            once_held,
+            budget,
+            self.reader,
+            manager.executor.memory.has_cells,
+        )
         return Findings(_report(plan, prompt, others.latest, self.reader), evidence)
 
     def _once_held(self, namespace: str, access: Access) -> int:
@@ -140,17 +148,16 @@ def _in_cells(report: Report, tokens: Tokens) -> Report:
 
 
 def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reader) -> Report:
-    demand, shift = plan.demand, plan.shift
+    demand = plan.demand
     length = len(demand.tokens)
-    matched = plan.reused if shift else max(plan.match.length, demand.stored.length)
-    unmoved = shift.start if shift else plan.resume
-    held = min(plan.held, unmoved)
+    matched = max(plan.match.length, demand.stored.length)
+    held = min(plan.held, plan.reused)
     parted_from = parted_from[:_TOKENS_AFTER] if 0 < matched < length else []
     other_way = np.concatenate([NO_TOKENS, *parted_from])[:_TOKENS_AFTER]
 
     if not prompt.reuse:
         reason = Reason.REUSE_OFF
-    elif demand.is_cut and shift is None:
+    elif plan.misses_moves:
         reason = Reason.CANNOT_SHIFT
     elif plan.reused < min(matched, demand.limit):
         reason = Reason.NO_CHECKPOINT
@@ -174,13 +181,14 @@ def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reade
         reason=reason,
         engine_tokens=min(plan.resident, held),
         ram_tokens=max(0, held - plan.resident),
-        disk_tokens=unmoved - held,
-        shift_tokens=plan.reused - unmoved,
+        disk_tokens=plan.reused - held,
+        shift_tokens=sum(move.length for move in plan.moves),
         lookahead_tokens=sum(
             min(s.end, held) - s.start for s in plan.match.spans if s.ahead and s.start < held
         ),
-        approximate=shift is not None
+        approximate=bool(plan.moves)
         or any(span.approximate and span.start < held for span in plan.match.spans),
         prompt_text=prompt_text,
         cached_text=cached_text,
+        cannot_shift=demand.cannot_shift if plan.misses_moves else "",
     )

@@ -47,7 +47,9 @@ def demo(
     with ExitStack() as stack, failing_as(f"can't chat with {printable(path)}"):
         settings: dict[str, Any] = {"n_ctx": 2048, "verbose": False}
         stock = stack.enter_context(closing(StockLlama(str(path), **settings)))
-        ours = stack.enter_context(closing(Llama(path, prefix_cache={"draft": True}, **settings)))
+        ours = stack.enter_context(
+            closing(Llama(path, prefix_cache={"draft": True, "shift": True}, **settings))
+        )
         pairs = zip(
             _chat(stock), _chat(ours), strict=True
         )  # in turn, so that drift favours neither
@@ -56,22 +58,42 @@ def demo(
             (_edit(stock, each), _edit(ours, each))
             for each in track(EDITS[:3], "Editing", console=notes)
         ]
+        clocks = [_with_a_clock(llm) for llm in (stock, ours)]
     _show(printable(path.name), *zip(*turns, strict=True))
     theirs, drafted = (median(speeds) for speeds in zip(*edits, strict=True))
     out.print(
         f"Editing a text, with draft=True: {drafted:,.0f} tokens a second, from {theirs:,.0f}.",
         soft_wrap=True,
     )
+    cold, moved = clocks
+    out.print(
+        f"After the clock in a system prompt has changed, with shift=True: {moved.decoded:,} "
+        f"tokens decoded, from {cold.decoded:,}, and the first token in "
+        f"{moved.seconds * 1000:,.0f} ms, from {cold.seconds * 1000:,.0f}.",
+        soft_wrap=True,
+    )
+
+
+def _notes(llm: StockLlama, seed: int) -> str:
+    return prose(seed, _NOTES_TOKENS, lambda text: len(llm.tokenize(text.encode(), add_bos=False)))
+
+
+def _with_a_clock(llm: StockLlama) -> _Turn:
+    """The second turn of a chat whose system prompt tells the time."""
+    chat: list[Any] = []
+    for now, question in zip(("9:58", "10:03"), _QUESTIONS, strict=False):
+        chat.append({"role": "user", "content": question})
+        rules = {"role": "system", "content": f"It is {now}. {_notes(llm, _USERS)}"}
+        turn, reply = _ask(llm, [rules, *chat])
+        chat.append({"role": "assistant", "content": reply})
+    return turn
 
 
 def _chat(llm: StockLlama) -> Iterator[_Turn]:
-    def count(text: str) -> int:
-        return len(llm.tokenize(text.encode(), add_bos=False))
-
     chats: list[list[Any]] = [[] for _ in range(_USERS)]
     for question in _QUESTIONS[:_TURNS]:
         for user, messages in enumerate(chats):
-            opening = "" if messages else prose(user, _NOTES_TOKENS, count) + "\n"
+            opening = "" if messages else _notes(llm, user) + "\n"
             messages.append({"role": "user", "content": opening + question})
             turn, reply = _ask(llm, messages)
             messages.append({"role": "assistant", "content": reply})

@@ -118,6 +118,8 @@ def _print(findings: Findings) -> None:
         if example.cached_text:
             lines += [f"   Prompt: {example.prompt_text!r}", f"   Cached: {example.cached_text!r}"]
         lines.append(f"   Cure:   {example.cure}")
+        if savings := finding.total.savings:
+            lines.append(f"           {savings}")
     if not findings.ranked():
         lines.append("The rest is new text.")
     out.print("\n".join(lines), soft_wrap=True)
@@ -130,9 +132,8 @@ def _requests(count: int) -> str:
 def _print_json(findings: Findings) -> None:
     names = ("requests", "prompt_tokens", "cached_tokens", "hit_rate")
     causes = [
-        dataclasses.asdict(each.example)
-        | {"lost_tokens": each.lost_tokens, "requests": each.requests, "place": each.place}
-        | {"cure": each.example.cure}
+        dataclasses.asdict(each.total)
+        | {"requests": each.requests, "place": each.place, "cure": each.example.cure}
         for each in findings.ranked()
     ]
     print(json.dumps({name: getattr(findings, name) for name in names} | {"findings": causes}))

@@ -36,7 +36,7 @@ def inspect(
     """Show a model's kind of memory, what is reused, and what a RAM budget holds."""
     with failing_as(f"can't inspect {printable(model)}"):
         budget = parse_size("--ram", ram)
-        llm = Llama(hub.find(model).model, n_ctx=256, verbose=False)
+        llm = Llama(hub.find(model).model, n_ctx=256, prefix_cache={"shift": True}, verbose=False)
     with closing(llm):
         facts = {"Architecture": printable(llm.metadata.get("general.architecture"))}
         if (loaded := model_of(llm)) is None:
@@ -51,7 +51,8 @@ def inspect(
 
 
 def _facts(manager: KVCacheManager, budget: int, ram: str) -> dict[str, str]:
-    memory = manager.memory
+    assert manager.splicer is not None
+    memory, rotation = manager.memory, manager.splicer.rotation
     costs = measure_costs(manager.engine, memory)
     block = block_bytes(costs.token_bytes * BLOCK_TOKENS, BLOCK_TOKENS) + SPAN_BYTES
     tokens = int(budget / (block / BLOCK_TOKENS + costs.checkpoint_bytes / _CHECKPOINT_EVERY))
@@ -62,7 +63,9 @@ def _facts(manager: KVCacheManager, budget: int, ram: str) -> dict[str, str]:
         "Reused": _REUSED[memory.name],
         "Per token": f"{decimal(costs.token_bytes)} with F16 keys and values",
         "Per checkpoint": decimal(costs.checkpoint_bytes) if checkpoints else "none are needed",
-        "Shift": "yes, unless keys are quantised" if manager.state.pool.can_shift else "no",
+        "Shift": f"no: {rotation}"
+        if isinstance(rotation, str)
+        else "yes, unless keys are quantised",
         f"{ram.strip()} holds": f"{tokens:,} tokens"
         + (f", with a checkpoint every {_CHECKPOINT_EVERY:,}" if checkpoints else ""),
     }

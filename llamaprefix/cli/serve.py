@@ -119,7 +119,12 @@ def serve(
             dir_okay=False,
         ),
     ] = None,
-    shift: Annotated[bool, _option("Cache")] = False,
+    shift: Annotated[
+        bool, _option("Cache", "After an edit, reuse the rest of that chat. Approximate.")
+    ] = False,
+    shift_across_chats: Annotated[
+        bool, _option("Cache", "Also reuse text of the namespace's other chats. Approximate.")
+    ] = False,
     trim: Annotated[bool, _option("Cache", "Drop the oldest messages of a full chat.")] = False,
     deterministic: Annotated[bool, _option("Cache")] = False,
     draft: Annotated[bool, _option("Cache", "Guess a reply's tokens from cached text.")] = True,
@@ -156,7 +161,7 @@ def serve(
             "directory": directory and directory.absolute(),
             "disk": disk,
             "ttl": ttl,
-            "shift": shift,
+            "shift": "across_chats" if shift_across_chats else shift,
             "overflow": "trim" if trim else "error",
             "deterministic": deterministic,
             "draft": draft,

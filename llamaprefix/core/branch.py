@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from llamaprefix.core.ghosts import Access
 from llamaprefix.core.span import Span
 from llamaprefix.core.stored import Stored
+from llamaprefix.core.tokens import NO_TOKENS, Tokens
 
 next_moment = itertools.count(1).__next__  # puts requests and deletions in order
 
@@ -32,6 +33,7 @@ class Handle:
     on_disk: Stored | None = None  # as of its lookup
     new_from: int | None = None  # where its text begins that the cache had not seen
     is_lookahead: bool = False
+    lookahead_length: int = 0  # of all that it is to decode
     finished: bool = False
     lost_work: bool = False  # it was once moved out, and RAM did not keep all of it
 
@@ -42,13 +44,24 @@ class Handle:
     def is_approximate(self) -> bool:
         return self.tip is not None and self.tip.approximate
 
-    def for_lookahead(self, *, is_outgrown: bool) -> Handle:
+    def held_tokens(self) -> Tokens:
+        """What the tree still has of all that it decoded."""
+        tip = self.tip and self.tip.last_held()
+        return tip.path_tokens() if tip else NO_TOKENS
+
+    def for_lookahead(self, length: int, *, is_outgrown: bool) -> Handle:
         """It counts as part of this finished request, so the eviction policy learns nothing.
 
         With `is_outgrown`, the chat goes on without the reply as this request decoded it.
         """
         access = replace(self.access, previous=self.access.request if is_outgrown else None)
-        return Handle(self.namespace, began=self.began, access=access, is_lookahead=True)
+        return Handle(
+            self.namespace,
+            began=self.began,
+            access=access,
+            is_lookahead=True,
+            lookahead_length=length,
+        )
 
     def resident(self) -> Branch | None:
         """Its branch, unless that was moved out or taken over."""

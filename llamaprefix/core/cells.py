@@ -29,7 +29,6 @@ class CellTable:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
-        self.shift_pending = False  # the engine rotates shifted keys at its next decode
         self._token = np.zeros(capacity, np.int32)
         self._position = np.zeros(capacity, np.int32)
         self._sequences = np.zeros(capacity, np.int64)
@@ -115,7 +114,7 @@ class CellTable:
 
     def seq_rm(self, seq: int, length: int) -> None:
         """Keep the first `length` cells of `seq`."""
-        self._release(seq, length, self.length(seq))
+        self._release(seq, length)
         self._unplaced[seq] = [at for at in self._unplaced.get(seq, ()) if at < length]
 
     def repack(self, starts: dict[int, int]) -> None:
@@ -125,17 +124,6 @@ class CellTable:
             self.seq_rm(seq, start)
         for seq, tokens in tails.items():
             self.append(seq, tokens)
-
-    def seq_add(self, seq: int, start: int, gap: int) -> None:
-        """Remove [start, start + gap) and move the rest down, or a copy of it if it is shared."""
-        if self.is_shared(seq, start + gap):
-            rest = self.tokens(seq)[start + gap :]
-            self.seq_rm(seq, start)
-            self.append(seq, rest)
-        else:
-            self._release(seq, start, start + gap)
-            self._position[self._cells_of[seq][start:]] -= gap
-        self.shift_pending = True
 
     def is_sound(self) -> bool:
         """Whether the arrays agree with the counts and lists that are derived from them."""
@@ -150,11 +138,11 @@ class CellTable:
             and masks[: self._head].all()
         )
 
-    def _release(self, seq: int, start: int, stop: int) -> None:
-        if start >= stop:
+    def _release(self, seq: int, start: int) -> None:
+        if start >= self.length(seq):
             return
-        cells = np.array(self._cells_of[seq][start:stop])
-        del self._cells_of[seq][start:stop]
+        cells = np.array(self._cells_of[seq][start:])
+        del self._cells_of[seq][start:]
         self._sequences[cells] &= ~(1 << seq)
         freed = cells[self._sequences[cells] == 0]
         self.used -= len(freed)

@@ -2,24 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from llamaprefix.core.branch import Branch, Handle
 from llamaprefix.core.span import Block, Span
+from llamaprefix.core.splicing import Move, Splice
 from llamaprefix.core.stored import NOTHING_STORED, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.core.tree import Match
-
-
-@dataclass(frozen=True)
-class Cutout:
-    """A cached path is the request with `gap` more tokens at `start`, as far as `source` goes."""
-
-    source: Tokens
-    keys: tuple[int, ...]
-    start: int
-    gap: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +32,8 @@ class Demand:
     keys: tuple[int, ...] = ()  # the salted branches that it may enter
     stored: Stored = NOTHING_STORED
     reserved: Reservation = field(default_factory=lambda: Reservation({}))
-    is_cut: bool = False  # it is a recent chat with a part cut out
-    cutout: Cutout | None = None  # set if that chat may be shifted
+    splice: Splice | None = None
+    cannot_shift: str = ""  # why the splice may only be reported
 
 
 @dataclass(frozen=True)
@@ -104,29 +95,25 @@ class Fetch:
     tokens: Tokens
 
 
-@dataclass(frozen=True)
-class Shift:
-    """Remove [start, start + gap) and move the rest down."""
-
-    start: int
-    gap: int
-
-
-Step = Repack | Restore | Load | Fetch | Shift
+Step = Repack | Restore | Load | Fetch
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Apply `swap_outs`, `start` and `steps` in turn. What lies past `reused` is then decoded."""
+    """Apply `swap_outs`, `start` and `steps` in turn. What lies past `reused` is then decoded,
+    but for the `moves`.
+    """
 
     swap_outs: tuple[SwapOut, ...]
     start: Take | Fork | Open
     steps: tuple[Step, ...]
     match: Match
-    resume: int  # how far the branch reaches before any shift
+    reused: int  # how far the branch then reaches
     resident: int  # how much of that was in the engine already
     held: int  # how much was in the engine or in RAM
     demand: Demand
+    moves: Sequence[Move] = ()
+    misses_moves: bool = False  # it would have some, but for `demand.cannot_shift`
 
     def displaces(self, reserved: Reservation) -> bool:
         is_taken = isinstance(self.start, Take) and self.start.branch in reserved
@@ -135,18 +122,11 @@ class Plan:
     @property
     def pieces(self) -> list[Piece]:
         """What it reads from disk."""
-        return [step.piece for step in self.steps if isinstance(step, Fetch)]
+        moved = (piece for move in self.moves for piece in move.pieces)
+        return [*(step.piece for step in self.steps if isinstance(step, Fetch)), *moved]
 
     @property
     def lacks_lookup(self) -> bool:
         """Whether the disk may have more to give, in the part that the lookup left out."""
         stored = self.demand.stored
-        return not self.shift and self.reused < min(stored.after, stored.length, self.demand.limit)
-
-    @property
-    def shift(self) -> Shift | None:
-        return next((step for step in self.steps if isinstance(step, Shift)), None)
-
-    @property
-    def reused(self) -> int:
-        return self.resume - (self.shift.gap if self.shift else 0)
+        return self.reused < min(stored.after, stored.length, self.demand.limit)

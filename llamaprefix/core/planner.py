@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from llamaprefix.core import images
 from llamaprefix.core.branch import Branch, Handle
+from llamaprefix.core.memory import Dense
 from llamaprefix.core.plan import (
     Demand,
     Fetch,
@@ -15,7 +16,6 @@ from llamaprefix.core.plan import (
     Plan,
     Repack,
     Restore,
-    Shift,
     Step,
     SwapOut,
     Take,
@@ -61,14 +61,10 @@ class Planner:
     ram_bytes: int
 
     def plan(self, handle: Handle, demand: Demand) -> Plan:
-        cutout = demand.cutout
-        tokens, keys = (cutout.source, cutout.keys) if cutout else (demand.tokens, demand.keys)
-        match = self.state.tree.match(handle.namespace, tokens, keys, handle.graft or 0)
-        limit = min(match.length, len(tokens) if cutout else demand.limit)
-        route = self._route(handle, match, images.whole(tokens, limit))
-
-        if cutout is None:
-            route = self._route_by_disk(handle, match, demand, route)
+        tokens = demand.tokens
+        match = self.state.tree.match(handle.namespace, tokens, demand.keys, handle.graft or 0)
+        route = self._route(handle, match, images.whole(tokens, min(match.length, demand.limit)))
+        route = self._route_by_disk(handle, match, demand, route)
 
         leaving = self._leaving(handle, demand, route)
         staying = [branch for branch in self.state.branches.values() if branch not in leaving]
@@ -86,11 +82,21 @@ class Planner:
         steps += route.fetches
         if route.checkpoint is not None:
             steps.append(Load(route.checkpoint))
-        if cutout is not None:
-            steps.append(Shift(cutout.start, cutout.gap))
         swap_outs = tuple(SwapOut(branch) for branch in leaving if branch is not route.source)
         reach = route.resume, route.resident, route.restored
-        return Plan(swap_outs, start, tuple(steps), match, *reach, demand)
+        return self._with_moves(Plan(swap_outs, start, tuple(steps), match, *reach, demand))
+
+    def _with_moves(self, plan: Plan) -> Plan:
+        """What matches but has no checkpoint is decoded, so that it has one the next time."""
+        demand = plan.demand
+        if demand.splice is None:
+            return plan
+        matched = max(plan.match.length, demand.stored.length)
+        memory = Dense() if demand.cannot_shift else self.state.pool.memory
+        moves = demand.splice.moves(demand.tokens, matched, demand.limit, memory)
+        if demand.cannot_shift:
+            return replace(plan, misses_moves=bool(moves))
+        return replace(plan, moves=moves)
 
     def _route(self, handle: Handle, match: Match, limit: int) -> _Route:
         """The furthest point up to `limit` that a branch or saved state can resume from."""
@@ -165,9 +171,7 @@ class Planner:
         leaving: list[Branch] = []
         staying: list[Branch] = []
         for branch in self.state.branches.values():
-            continued = branch is route.source and (
-                branch.length == route.keep or demand.cutout is not None
-            )
+            continued = branch is route.source and branch.length == route.keep
             may_leave = self._is_idle(handle, branch) and branch not in demand.reserved
             leaves = may_leave and (continued or self._is_in_the_way(branch))
             (leaving if leaves else staying).append(branch)
@@ -205,8 +209,7 @@ class Planner:
         if len(staying) >= self.state.pool.branches:
             return False
         ends = [step.block.end for step in route.restores] + [f.piece.end for f in route.fetches]
-        shared = min(route.keep, demand.cutout.start) if demand.cutout else route.keep
-        length = max(len(demand.tokens), route.resume, *ends)
+        shared, length = route.keep, max([len(demand.tokens), *ends])
         table = self.state.table
         source = route.source.seq if route.source else None
 
@@ -231,15 +234,20 @@ class Planner:
         return self.state.table.extent(route.source.seq, route.keep) > route.keep + BLOCK_TOKENS
 
 
+def checkpoint_gap(n_ctx: int, *, across_chats: bool) -> int:
+    """About eight to a full context. A move ends at one, so text that others may take has more."""
+    most = _MOST_CHECKPOINT_GAP // 8 if across_chats else _MOST_CHECKPOINT_GAP
+    return min(max(n_ctx // 8, _LEAST_CHECKPOINT_GAP), most)
+
+
 def checkpoints_for(
-    start: int, length: int, parting: int, expected: tuple[int, ...], n_ctx: int
+    start: int, length: int, parting: int, expected: tuple[int, ...], gap: int
 ) -> dict[int, bool]:
     """Where a prefill of [start, length) keeps checkpoints, and whether each is only a spare.
 
     They go where the prompt parts from another, where others are `expected` to part from it, and
-    before its last token. Spares lie through a long text, about eight to a full context.
+    before its last token. Spares lie through a long text, `gap` apart.
     """
-    gap = min(max(n_ctx // 8, _LEAST_CHECKPOINT_GAP), _MOST_CHECKPOINT_GAP)
     spares = dict.fromkeys(range((start // gap + 1) * gap, length - gap // 4, gap), True)
     needed = [
         *expected,

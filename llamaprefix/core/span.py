@@ -55,7 +55,7 @@ class Span:
     """The tokens at positions [start, end) of every path that passes through here.
 
     A child's key is its first token. A *salted* span has a negative key instead, so that only
-    a request which knows the key can match it: that is where private and shifted state hangs.
+    a request which knows the key can match it: that is where private and moved state hangs.
     sharing.py has the key of a span that is grafted on a shared pin.
     """
 
@@ -77,7 +77,7 @@ class Span:
     warmed: bool = False  # the same for a warmed prefix, which is an entry in its own right
 
     private: bool = False  # lives only as long as the request that decoded it
-    approximate: bool = False  # shifted, or decoded on top of shifted state
+    approximate: bool = False  # moved, or decoded on top of moved state
     ahead: bool = False  # decoded by lookahead, and not yet reused by a request
 
     used: int = 0  # the number of the last request that passed through
@@ -92,6 +92,10 @@ class Span:
         while span.parent is not None:
             yield span
             span = span.parent
+
+    def last_held(self) -> Span | None:
+        """This span, or the nearest above it that has not been removed."""
+        return next((span for span in self.ancestry() if not span.removed), None)
 
     def can_grow(self, count: int) -> bool:
         """Whether one sequence alone ends here, and nothing else depends on where that is."""

@@ -25,7 +25,6 @@ class Pool:
     cells: int
     branches: int
     idle_cells_cost: bool  # attention spans every used cell, whoever holds it
-    can_shift: bool
     rollback: int = 0  # how many tokens of its last batch a sequence can take back
     defragments: bool = False  # attention is slower over cells that sequences have interleaved
     bearable_cells: int = 0  # where idle cells cost: how many a batch can have and still pay
@@ -104,15 +103,13 @@ class CacheState:
 
     def decode(self, branch: Branch, handle: Handle, tokens: Tokens) -> None:
         self.append(branch, handle, tokens)
-        self.table.shift_pending = False
         self.steps += 1
         branch.stepped = self.steps
 
-    def shift(self, branch: Branch, handle: Handle, start: int, gap: int) -> None:
-        """[start, start + gap) has left `branch`. What moved down is now a salted branch."""
-        self.table.seq_add(branch.seq, start, gap)
-        self._move_tip(branch, start)
-        self._grow(branch, handle, self.table.tokens(branch.seq)[start:], shifted=True)
+    def append_moved(self, branch: Branch, handle: Handle, tokens: Tokens) -> None:
+        """From its first move on, a branch is salted and approximate."""
+        self.table.append(branch.seq, tokens)
+        self._grow(branch, handle, tokens, moved=not branch.tip.approximate)
 
     def truncate(self, branch: Branch, length: int) -> None:
         self.table.seq_rm(branch.seq, length)
@@ -135,16 +132,16 @@ class CacheState:
         tokens: Tokens,
         *,
         private: bool = False,
-        shifted: bool = False,
+        moved: bool = False,
     ) -> None:
         start = branch.length
-        tip = self.tree.extend(branch.tip, tokens, branch.seq, handle, salted=private or shifted)
+        tip = self.tree.extend(branch.tip, tokens, branch.seq, handle, salted=private or moved)
         first = tip
         for first in tip.ancestry():
             touch(first, handle.access)
             first.ahead = handle.is_lookahead
             first.private |= private
-            first.approximate |= shifted
+            first.approximate |= moved
             if first.start == start:
                 break
         if first.key < 0:

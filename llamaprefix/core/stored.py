@@ -31,6 +31,7 @@ class Stored:
     after: int = 0
     scope: tuple[str, int] | None = None  # the namespace that was asked, and the graft in it
     as_of: int = 0  # how many writes this process had written
+    similar: tuple[Stored, ...] = ()  # other texts, whose state might be moved into the prompt
 
     @property
     def length(self) -> int:

@@ -197,6 +197,9 @@ class Llama(Views):
         for chunk in frames.drive(chunks, call, Phase.COMPLETION, owner=chat is None):
             if "usage" in chunk:
                 with_details(chunk["usage"], call, drafts=frames.backend.model.config.draft)
+            lookahead = frames.backend.model.lookahead
+            if lookahead and chat is None and chunk["choices"][0]["finish_reason"]:
+                lookahead.offer(call.handle, call.options)
             yield chunk
 
     def _is_overridden(self, name: str) -> bool:

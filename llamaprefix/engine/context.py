@@ -28,8 +28,6 @@ NO_ROWS: Logits = np.empty((0, 0), np.float32)
 TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
 
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-_GGML_BF16 = 30
-_SHIFTABLE_KEYS = (api.GGML_TYPE_F32, api.GGML_TYPE_F16, _GGML_BF16)  # others lose accuracy
 _LEAST_BEARABLE, _BEARABLE_SHARE = 256, 8
 
 
@@ -80,10 +78,6 @@ class LlamaEngine:
             cells=self.n_cells,
             branches=1 if one_branch else self._n_sequences,
             idle_cells_cost=memory.has_cells and not idle_cells_are_free,
-            can_shift=isinstance(memory, Dense)
-            and not layout.has_indexer(self._empty.tobytes())
-            and api.llama_memory_can_shift(self._memory)
-            and self._params.type_k in _SHIFTABLE_KEYS,
             rollback=self.n_batch if memory.rewinds else api.llama_n_rs_seq(self._ctx),
             defragments=isinstance(memory, Dense) and idle_cells_are_free and is_on_cpu,
             bearable_cells=self._bearable_cells(),
@@ -187,15 +181,6 @@ class LlamaEngine:
     def own_window(self, seq: int) -> None:
         """Give `seq` its own copy of its window: the engine recycles no cell that is shared."""
         self.load_checkpoint(seq, self._read(seq, _PARTIAL))
-
-    def shift(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
-        """Remove [start, start + gap) and move the rest down. A shared cell would move for all."""
-        self.seq_cp(seq, self._scratch, start + gap, -1)
-        self.seq_rm(seq, start)
-        if shared:
-            self._write(self._scratch, self._read(self._scratch, _WHOLE), _WHOLE)
-        api.llama_memory_seq_add(self._memory, self._scratch, -1, -1, -gap)
-        self._take_scratch(seq, -1)
 
     def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
         """The attention state of [start, stop), if `room` grants its size."""

@@ -37,11 +37,6 @@ def is_layout_of(memory: Memory, empty: bytes, empty_partial: bytes) -> bool:
     return attention in (b"", _NO_CELLS, 2 * _NO_CELLS) and partial == _NO_CELLS
 
 
-def has_indexer(empty: bytes) -> bool:
-    """Of a dense model: whether a second section of keys picks the cells to attend to."""
-    return len(empty) > HEADER_BYTES + len(_NO_CELLS)
-
-
 def attention_cells(state: Blob) -> list[tuple[int, frozenset[int]]]:
     """The position and sequences of each cell in the state of all sequences (id -1)."""
     # Nothing says whether cells have the extra field, but only one reading gives valid cells.

@@ -86,7 +86,6 @@ class MirroredEngine(LlamaEngine):
         self._copies: dict[int, _Copy] = {}  # by the pool's sequence
         self._n_decodes = 0
         self._recent: dict[int, tuple[int, int]] = {}  # a sequence's last decode, and its tokens
-        self._is_shift_pending = False  # until the pool next decodes, no state may be copied
         self._is_shared = False  # with other code, which may give the pool an adapter
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]:
@@ -100,9 +99,7 @@ class MirroredEngine(LlamaEngine):
         for run in runs:
             if run.seq in self._copies:
                 self._end_copy(run.seq)
-        logits = super().decode(runs)
-        self._is_shift_pending = False
-        return logits
+        return super().decode(runs)
 
     def decode_in_mirror(self, runs: Sequence[Run]) -> list[Logits]:
         count = len(runs[0].tokens)
@@ -178,11 +175,6 @@ class MirroredEngine(LlamaEngine):
         self._end_copy(seq)
         self._pool.own_window(seq)
 
-    def shift(self, seq: int, start: int, gap: int, *, shared: bool) -> None:
-        self._end_copy(seq)
-        self._is_shift_pending = True
-        self._pool.shift(seq, start, gap, shared=shared)
-
     def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
         if (copy := self._copies.get(seq)) and stop > copy.pooled:
             self._write_back(seq)
@@ -240,8 +232,7 @@ class MirroredEngine(LlamaEngine):
             total, longest = total + run.position, max(longest, run.position)
             if run.stays_in_pool or max(run.position, run.n_cells) + count > self.mirror.longest:
                 return False
-        is_barred = self._is_shared or self._is_shift_pending
-        if is_barred or count >= TILE or total < LEAST_CELLS * len(runs):
+        if self._is_shared or count >= TILE or total < LEAST_CELLS * len(runs):
             return False
         if count >= PAYING_TOKENS:
             # A draft must keep its copy until it is verified: the pool would get too late a window.

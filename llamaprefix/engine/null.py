@@ -79,6 +79,6 @@ class NullEngine:
     def _needs_a_model(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("one branch of text, with no other code, never needs this")
 
-    decode_image = is_mirrored = attention_cells = fork = own_window = shift = _needs_a_model
+    decode_image = is_mirrored = attention_cells = fork = own_window = _needs_a_model
     seq_rm = save_sequence = load_sequence = _needs_a_model
     hand_over = watch = probe = last_logits = _needs_a_model

@@ -43,6 +43,7 @@ VALUES_PADDED = b"FA is not enabled - padding V cache"
 log_lock = forking.fork_safe_lock()
 
 
+@functools.cache
 def ggml_library(name: str) -> ctypes.CDLL:
     loaded: ctypes.CDLL = load_shared_library(name, api._base_path)
     return loaded

@@ -7,6 +7,12 @@ import codecs
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
+from llamaprefix.core import images
+from llamaprefix.core.memory import Dense
+from llamaprefix.core.sources import Source, likely_prompt_end
+from llamaprefix.core.splicing import Splice
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.diagnosis import Cause, Diagnosis
 from llamaprefix.insight import places
@@ -47,10 +53,13 @@ class Evidence:
     once_held: int  # how much of the prompt an earlier request had left in the cache
     budget: str  # the one that would have evicted it
     reader: Reader
+    can_shift: bool  # as far as the model's kind of memory says
 
 
 def diagnose(report: Report, evidence: Evidence, chat: Chat) -> Diagnosis:
     if report.reason in (Reason.REUSE_OFF, Reason.LOGITS_NEEDED) or report.decoded_tokens <= 1:
+        return Diagnosis()
+    if report.shift_tokens:
         return Diagnosis()
     matched, found = report.matched_tokens, []
     if (evicted := evidence.once_held - matched) >= _LEAST_LOST:
@@ -123,7 +132,24 @@ def _of_parting(evidence: Evidence, matched: int, paths: list[Tokens], chat: Cha
         prompt_text=shared[-_QUOTED:] + our_text[:_QUOTED],
         cached_text=shared[-_QUOTED:] + their_text[:_QUOTED],
     )
+    if evidence.can_shift:
+        diagnosis = _with_savings(
+            diagnosis, evidence, np.concatenate([evidence.prompt[:matched], theirs]), matched
+        )
     return _located(diagnosis, chat, index)
+
+
+def _with_savings(found: Diagnosis, evidence: Evidence, cached: Tokens, matched: int) -> Diagnosis:
+    """What each level of shift would move from that text, if checkpoints are no obstacle."""
+    prompt = evidence.prompt
+    if images.has_any(prompt):
+        return found
+    sources = [Source(cached, likely_prompt_end(cached, evidence.reader.ends_a_turn))]
+    own, across = (
+        sum(m.length for m in Splice(sources, level).moves(prompt, matched, len(prompt), Dense()))
+        for level in (False, True)
+    )
+    return replace(found, shift_saves=own, across_chats_saves=across)
 
 
 def _rest_of_turn(reader: Reader, tokens: Tokens) -> str:

@@ -14,6 +14,7 @@ from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as StockLlama
 
 from llamaprefix.cache.manager import KVCacheManager
+from llamaprefix.cache.splicer import Splicer
 from llamaprefix.config import CacheConfig, parse_size
 from llamaprefix.core.memory import Memory, WholeSequences
 from llamaprefix.core.state import Pool
@@ -23,7 +24,7 @@ from llamaprefix.engine.kinds import lack_of_prefixes
 from llamaprefix.engine.lifetime import Lifetime
 from llamaprefix.engine.mirror import Mirror, MirroredEngine, mirror_params
 from llamaprefix.engine.projector import Projector
-from llamaprefix.engine.proof import disproof, take_signature
+from llamaprefix.engine.proof import disproof, proven_rotation, take_signature
 from llamaprefix.engine.upstream import LlamaContext
 from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.errors import ConfigError, EngineError, StateError
@@ -170,7 +171,7 @@ class Loader:
             ram_bytes=parse_size("ram", config.ram),
             disk=self._disk(llm, pool.memory),
             weights=self._weights,
-            shift=config.shift,
+            splicer=_splicer(config, engine, pool, vocabulary),
             draft=config.draft,
         )
         parallel = min(config.parallel or _PARALLEL, pool.branches, engine.most_together)
@@ -248,7 +249,12 @@ class Loader:
         )
         files = self._weights.digests(self._directory)
         key = ModelKey(ascii(Path(llm.model_path).name)[1:-1], files, facts)
-        disk = DiskTier(self._directory, key, parse_size("disk", self._config.disk))
+        disk = DiskTier(
+            self._directory,
+            key,
+            parse_size("disk", self._config.disk),
+            shifts=bool(self._config.shift),
+        )
         for differences in disk.other_settings():
             logging.getLogger("llamaprefix.misses").warning(
                 "%s has state of this model only under other settings: %s",
@@ -256,6 +262,17 @@ class Loader:
                 identity.explain(facts, differences),
             )
         return disk
+
+
+def _splicer(
+    config: CacheConfig, engine: LlamaEngine, pool: Pool, vocabulary: Vocabulary
+) -> Splicer | None:
+    if not config.shift:
+        return None
+    rotation = proven_rotation(engine, pool, vocabulary.model.model)
+    if isinstance(rotation, str):
+        logging.getLogger("llamaprefix.misses").warning("this model can't shift: %s", rotation)
+    return Splicer(rotation, vocabulary.ends_a_turn, across_chats=config.shift == "across_chats")
 
 
 def _chosen(llm: LoadingLlama, loop: EngineLoop) -> Chosen:

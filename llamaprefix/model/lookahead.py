@@ -1,4 +1,4 @@
-"""Using idle time to decode what a chat's next turn will start with."""
+"""Using idle time to decode what a chat's next turn will start with, and to replace moved state."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ NextTurns = Callable[[], tuple[Tokens | None, Tokens | None]]  # the chat whole,
 @dataclass(eq=False)
 class _Chat:
     finished: Handle
-    next_turns: NextTurns
+    next_turns: NextTurns | None
     offered: float = field(default_factory=time.monotonic)
     left: list[tuple[Tokens, bool]] | None = None  # to decode, and whether each is trimmed
 
@@ -57,10 +57,15 @@ class Lookahead:
     def is_done(self) -> bool:
         return not (self._chats or self._working.locked())
 
-    def offer(self, finished: Handle, options: Options, next_turns: NextTurns) -> None:
-        """`next_turns` is called later, on the thread, and must keep no `Llama` alive till then."""
-        is_reusable = options.store and options.reuse and not finished.is_approximate()
-        if is_reusable and not self._stopped.is_set():
+    def offer(
+        self, finished: Handle, options: Options, next_turns: NextTurns | None = None
+    ) -> None:
+        """`next_turns` is called later, on the thread, and must keep no `Llama` alive till then.
+
+        Without it, the request's own tokens are decoded again if their state is approximate.
+        """
+        has_work = next_turns is not None or finished.is_approximate()
+        if has_work and options.store and options.reuse and not self._stopped.is_set():
             self._chats.append(_Chat(finished, next_turns))
             if not self._working.locked():
                 with contextlib.suppress(RuntimeError):  # no thread can be had; the next may
@@ -107,11 +112,7 @@ class Lookahead:
         try:
             if chat.left is None:
                 chat.left = []
-                with contextlib.suppress(*TEMPLATE_FAULTS):  # it may refuse the next turn
-                    prompts = zip(chat.next_turns(), (False, True), strict=True)
-                    chat.left = [
-                        (ids, is_trimmed) for ids, is_trimmed in prompts if ids is not None
-                    ]
+                chat.left = self._prompts(chat)
             while chat.left and self._is_wanted(chat):
                 self._decode(chat, *chat.left[0])
                 del chat.left[0]
@@ -122,8 +123,17 @@ class Lookahead:
         except Exception:
             log_fault("lookahead")
 
+    def _prompts(self, chat: _Chat) -> list[tuple[Tokens, bool]]:
+        whole = trimmed = None
+        with contextlib.suppress(*TEMPLATE_FAULTS):  # it may refuse the next turn
+            whole, trimmed = chat.next_turns() if chat.next_turns else (None, None)
+        if whole is None and trimmed is None and chat.finished.is_approximate():
+            whole = self._loop.manager.read(chat.finished.held_tokens)
+        prompts = (whole, False), (trimmed, True)
+        return [(ids, is_trimmed) for ids, is_trimmed in prompts if ids is not None and len(ids)]
+
     def _decode(self, chat: _Chat, tokens: Tokens, is_trimmed: bool) -> None:
-        handle = chat.finished.for_lookahead(is_outgrown=not is_trimmed)
+        handle = chat.finished.for_lookahead(len(tokens), is_outgrown=not is_trimmed)
         request = warm_up(handle, tokens, cancel=self._stopped)
         try:
             with contextlib.suppress(NotWorthIt):

@@ -182,6 +182,7 @@ class Model:
                 draft_tokens=totals["draft_tokens"],
                 accepted_tokens=totals["accepted_tokens"],
                 lookahead_tokens=totals["lookahead_tokens"],
+                shift_tokens=totals["shift_tokens"],
             )
 
         return manager.read(count)

@@ -16,6 +16,7 @@ import ijson  # type: ignore[import-untyped]
 
 MOST_LINE_BYTES = 64 * 1024**2
 _HEAD_BYTES = 4096
+_MOST_NESTING = 256
 _OPENS_MANY_LINES = re.compile(rb"\s*\[[ \t]*[\r\n]")
 _OPENS_JSON = re.compile(r"\s*(\{|\[\s*[\[{])")
 
@@ -87,15 +88,32 @@ def _items(
     file: io.BufferedReader[_Joined], name: str, *, is_array: bool
 ) -> Iterator[tuple[str, Any]]:
     number = 0
-    try:  # use_float would refuse 2**63
-        values = ijson.items(file, "item" if is_array else "", multiple_values=True)
+    try:
+        values = _values_at(file, depth=int(is_array))
         for number, value in enumerate(values if file.peek().strip() else (), 1):
             yield f"{name}, item {number}", json.loads(json.dumps(value, default=float))
-    except (ijson.JSONError, ValueError, RecursionError) as error:
+    except RecursionError as error:
+        raise ValueError(f"{name}, item {number + 1} is nested too deeply") from error
+    except (ijson.JSONError, ValueError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{name}, item {number + 1} is not valid JSON: {cause}") from error
     if not number:
         raise ValueError(f"{name} is empty")
+
+
+def _values_at(file: BinaryIO, depth: int) -> Iterator[Any]:
+    """`ijson.items` would take memory by the square of the nesting."""
+    level, builder = 0, ijson.ObjectBuilder()
+    for event, value in ijson.basic_parse(file, multiple_values=True):  # use_float refuses 2**63
+        level -= event.startswith("end_")
+        if is_inside := level >= depth:
+            builder.event(event, value)
+        level += event.startswith("start_")
+        if level > _MOST_NESTING:
+            raise RecursionError
+        if is_inside and level == depth:
+            yield builder.value
+            builder = ijson.ObjectBuilder()
 
 
 def as_text(place: str, data: bytes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -38,6 +38,18 @@ class Finding:
     place: str
     requests: int = 0
     lost_tokens: int = 0
+    shift_saves: int = 0
+    across_chats_saves: int = 0
+
+    @property
+    def total(self) -> Diagnosis:
+        """The example, with the counts of all its requests."""
+        return replace(
+            self.example,
+            lost_tokens=self.lost_tokens,
+            shift_saves=self.shift_saves,
+            across_chats_saves=self.across_chats_saves,
+        )
 
 
 @dataclass
@@ -62,6 +74,8 @@ class Findings:
             finding = self._found.setdefault(key, Finding(diagnosis, place))
             finding.requests += 1
             finding.lost_tokens += diagnosis.lost_tokens
+            finding.shift_saves += diagnosis.shift_saves
+            finding.across_chats_saves += diagnosis.across_chats_saves
             if diagnosis.lost_tokens > finding.example.lost_tokens:
                 finding.example, finding.place = diagnosis, place
 
@@ -113,6 +127,8 @@ class Replay:
         handle, length = request.handle, len(request.tokens)
         self._loop.evaluate(request)
         if self._answered is not None and logged.is_chat and logged.store and logged.reuse:
+            assert handle.tip is not None
+            handle.tip.sealed = True  # or the reply would be merged into it
             self._answered[_digest(logged, logged.prompt)] = _Answered(
                 handle, handle.tip, logged.reply
             )
@@ -163,7 +179,7 @@ class Replay:
                 (start,) = renderer.positions(chat, shaping, [Breakpoint(at, "")]) or (0,)
                 tokens = tokens[:start]  # a reply that the log lacks counts as new text
             if tokens is not None and len(tokens):
-                handle = earlier.handle.for_lookahead(is_outgrown=True)
+                handle = earlier.handle.for_lookahead(len(tokens), is_outgrown=True)
                 try:
                     self._loop.evaluate(warm_up(handle, tokens))
                 finally:

@@ -27,7 +27,7 @@ def null_loop(
 ) -> EngineLoop:
     """`n_ctx` only spaces the checkpoints."""
     engine = NullEngine(costs, memory.window if isinstance(memory, SlidingWindow) else 0)
-    pool = Pool(memory, longest, branches=1, idle_cells_cost=False, can_shift=False)
+    pool = Pool(memory, longest, branches=1, idle_cells_cost=False)
     return EngineLoop(KVCacheManager(engine, pool, reader, n_ctx=n_ctx, ram_bytes=ram_bytes), 1)
 
 

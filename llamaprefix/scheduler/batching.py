@@ -71,7 +71,8 @@ def _length_to_share(lengths: list[int], n_batch: int) -> int:
 
 
 def _until_checkpoint(request: Request) -> int:
-    """How many tokens the request can decode before its next checkpoint, image or end."""
-    stops = (*request.handle.checkpoints, *request.image_ranges)
+    """How many tokens the request can decode before its next checkpoint, move, image or end."""
+    moves = (move.start for move in request.moves)
+    stops = (*request.handle.checkpoints, *moves, *request.image_ranges)
     ahead = (at for at in stops if at > request.n_computed)
     return min([len(request.tokens), *ahead]) - request.n_computed

@@ -57,7 +57,7 @@ def discard_damaged(manager: KVCacheManager, request: Request, error: StateError
 
 def _ask_the_index(manager: KVCacheManager, request: Request, after: int) -> None:
     assert manager.writer is not None
-    handle = request.handle
+    handle, may_shift = request.handle, request.may_shift and manager.splicer is not None
     request.stored = handle.on_disk = manager.writer.look_up(
-        handle.namespace, request.tokens, after, handle.graft or 0
+        handle.namespace, request.tokens, after, handle.graft or 0, may_shift=may_shift
     )

@@ -14,6 +14,7 @@ from llamaprefix.cache.reporting import Findings, Prompt
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
 from llamaprefix.core.ngrams import Guess
+from llamaprefix.core.splicing import MoveState
 from llamaprefix.core.stored import Blobs, Piece, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.projector import Image, Images
@@ -107,6 +108,7 @@ class Request:
 
     # The scheduler's own.
     status: Status = Status.WAITING
+    moves: list[MoveState] = field(default_factory=list)  # that its prefill has yet to reach
     guess: Guess | None = None  # for the next step
     texts: list[str] = field(default_factory=list)  # of this step
     is_aborted: bool = False
@@ -136,6 +138,12 @@ class Request:
     @property
     def remaining(self) -> int:
         return len(self.tokens) - self.n_computed
+
+    @property
+    def may_shift(self) -> bool:
+        """Only as it begins, so that its report can say so."""
+        prompt = self.params.prompt
+        return prompt is not None and prompt.may_shift and self.findings is None
 
     @property
     def room_to_draft(self) -> int:

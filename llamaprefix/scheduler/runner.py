@@ -51,6 +51,8 @@ class Runner:
         """With `is_quiet`, which says that nobody else wants a turn, it may take several steps."""
         self.steps = 1
         for request in requests:
+            if request.moves:
+                self._move(request)
             if not request.remaining:  # a warm-up that was cached whole
                 self._advance(request, NO_ROWS)
         streams = [request for request in requests if request.remaining == 1]
@@ -74,6 +76,16 @@ class Runner:
     def fail(self, request: Request, error: BaseException) -> None:
         self._scheduler.remove(request)
         self._send(request, Status.FINISHED, error=error)
+
+    def _move(self, request: Request) -> None:
+        """Take the moves that the prefill has reached."""
+        decoding, self.decoding = self.decoding, [request]
+        started = time.perf_counter()
+        moves, request.moves = request.moves, []  # after a failure, the rest is decoded
+        request.n_computed = self._manager.move(request.handle, moves, request.tokens)
+        request.moves = [move for move in moves if move.start > request.n_computed]
+        request.read_seconds += time.perf_counter() - started
+        self.decoding = decoding
 
     def _prefill_batches(self, prefills: list[Request]) -> Iterator[Batch]:
         n_batch, chunk = self._manager.engine.n_batch, None
@@ -169,6 +181,8 @@ class Runner:
         self._manager.commit(counts)
         self._note_speed(batch, parts[0], sum(counts), seconds)
         for (request, part, rows), count in zip(each, counts, strict=True):
+            if request.moves and request.status is Status.RUNNING:
+                self._move(request)
             self._on_behalf_of(request, self._advance, rows[:count] if part.is_draft else rows)
 
     def _on_behalf_of(self, request: Request, work: Callable[..., None], *arguments: Any) -> None:
@@ -217,6 +231,8 @@ class Runner:
                 self._lookahead_tokens = max(1, int(batch.length * growth))
         elif batch.length >= TILE and len(batch.requests) == 1 and first.image is None:
             self._tiles = max(1, int(CHUNK_SECONDS / seconds * batch.length / TILE))
+            if self._manager.splicer is not None:
+                self._manager.splicer.note_prefill(batch.length, seconds)
 
     def _advance(self, request: Request, rows: Logits) -> None:
         """Tell the caller what it needs to know of the step, and finish or pause the request."""

@@ -140,7 +140,7 @@ class Scheduler:
         scheduled: list[Request] = []
         cells = 0
         for request in list(self.running.values()):
-            if request.status is not Status.RUNNING or self._manager.state.table.shift_pending:
+            if request.status is not Status.RUNNING:
                 continue
             placed = self._place(request, scheduled, cells)
             if placed is _Placed.YES:
@@ -155,8 +155,6 @@ class Scheduler:
         admitted: list[Request] = []
         is_blocked = False
         for request in sorted(self.waiting, key=self._place_in_queue):
-            if self._manager.state.table.shift_pending:  # no state may be copied until a decode
-                break
             if request.status is Status.PREFETCHING or self._awaits_prefix(request):
                 continue
             if is_blocked and request.handle.resident() is None:
@@ -196,7 +194,7 @@ class Scheduler:
             return False
         for other in self.running.values():
             is_prefilling = other.params.prompt is not None and other.n_computed < other.n_prompt
-            if is_prefilling and other.handle.serves(request.handle):
+            if is_prefilling and not other.moves and other.handle.serves(request.handle):
                 shared = common_prefix(other.tokens, request.tokens[: request.limit])
                 if shared > other.n_computed and shared >= LEAST_SHARED:
                     if other.handle.checkpoints:
@@ -252,9 +250,7 @@ class Scheduler:
         limit = max(request.limit, min(request.n_computed, len(request.tokens) - 1))
         stored = request.stored if request.stored and limit else NOTHING_STORED
         demand = Demand(request.tokens, limit, request.handle.keys, stored, reserved)
-        prompt = None if request.findings else request.params.prompt
-        may_shift = prompt is not None and prompt.may_shift
-        return self._manager.plan(request.handle, demand, may_shift=may_shift)
+        return self._manager.plan(request.handle, demand, may_shift=request.may_shift)
 
     def _has_encoded(self, request: Request, plan: Plan) -> bool:
         """Whether the images that `plan` doesn't reuse are encoded. If not, its caller must."""
@@ -282,7 +278,9 @@ class Scheduler:
     def _acquire(self, request: Request, plan: Plan) -> None:
         handle, manager = request.handle, self._manager
         prompt = None if request.findings else request.params.prompt
+        moves = manager.collect(plan.moves, request.blobs) if plan.moves else request.moves
         findings = manager.acquire(handle, plan, request.blobs, prompt, request.n_computed)
+        request.moves = moves
         request.findings = request.findings or findings
         is_long = not request.was_admitted and request.remaining >= LEAST_SHARED
         if manager.memory.needs_checkpoints and (prompt or is_long or handle.is_lookahead):

@@ -37,7 +37,9 @@ def preview(
     handle, stored = Handle(namespace, graft=graft), NOTHING_STORED
     if writer and limit:
         after = manager.estimate_reuse(handle, tokens, limit)
-        stored = writer.look_up(namespace, tokens, after, graft)
+        stored = writer.look_up(
+            namespace, tokens, after, graft, may_shift=manager.splicer is not None
+        )
 
     def look() -> Findings:
         started = time.perf_counter()

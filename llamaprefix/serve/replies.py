@@ -159,7 +159,10 @@ class Choice:
         n_prompt = n_cells(self._prepared.tokens)
         cached = min(self._report.cached_tokens, n_prompt) if self._report else 0
         usage = usage_of(n_prompt, self._prepared.sampling.reply.n_tokens)
-        return usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+        details = {"cached_tokens": cached}
+        if self._model.config.shift:
+            details["shift_tokens"] = self._report.shift_tokens if self._report else 0
+        return usage | {"prompt_tokens_details": details}
 
     def _look_ahead(self, events: list[Event]) -> None:
         request, model = self._request, self._model
@@ -175,3 +178,5 @@ class Choice:
                 request.sampling.get("max_tokens"),
             )
             model.lookahead.offer(self._handle, self._options, turns)
+        elif model.lookahead:
+            model.lookahead.offer(self._handle, self._options)

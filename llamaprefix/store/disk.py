@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from llamaprefix.core import images
 from llamaprefix.core.sharing import SHARED
 from llamaprefix.core.span import Blob, Span
 from llamaprefix.core.stored import NOTHING_STORED, DamagedPiece, Piece, Stored
@@ -24,6 +25,7 @@ from llamaprefix.store.directory import WRITE_SECONDS, Directory, StoreBusy
 from llamaprefix.store.files import HEADER_BYTES
 from llamaprefix.store.index import Index, Row
 from llamaprefix.store.models import Facts, ModelKey
+from llamaprefix.store.similar import StoredGrams
 
 log = logging.getLogger("llamaprefix")
 
@@ -56,12 +58,15 @@ class DiskTier:
     from, and continued under, the key that has more of it, and its state is converted on the way.
     """
 
-    def __init__(self, directory: Directory, model: ModelKey, budget: int) -> None:
+    def __init__(
+        self, directory: Directory, model: ModelKey, budget: int, *, shifts: bool = False
+    ) -> None:
         self.directory = directory
         self.model = model
         self.budget = budget
         self._keys = [model, *filter(None, [model.with_other_kernel()])]
         self._writes = itertools.count(1)
+        self._grams = StoredGrams([key.key for key in self._keys]) if shifts else None
 
     @property
     def generation(self) -> int:
@@ -87,6 +92,19 @@ class DiskTier:
             _pieces(rows, graft, key is not self.model) for rows in (chain.blocks, checkpoints)
         )
         return Stored(prefix, blocks, points, beyond, after, scope)
+
+    def similar(self, namespace: str, tokens: Tokens, start: int, graft: int) -> tuple[Stored, ...]:
+        """The stored texts that have some of `tokens` from `start` on, at whatever position."""
+        pin, paths = tokens[:graft], list[Tokens]()
+        if self._grams is not None:
+            with contextlib.suppress(StoreError), self.directory.reading() as index:
+                self._grams.catch_up(index)
+                for key in self._keys:
+                    scope = scope_of(key.key, namespace, pin)
+                    paths += self._grams.paths(index, scope, tokens[start:])
+        texts = (np.concatenate([pin, path]) for path in paths if not images.has_any(path))
+        found = (self.find(namespace, text, graft=graft) for text in texts)
+        return tuple(stored for stored in found if stored.length)
 
     def read(self, piece: Piece) -> Blob:
         try:

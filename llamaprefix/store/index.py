@@ -139,6 +139,13 @@ class Index:
             last = self._parent(last) if stop >= max(1, after) else None
         return Chain(blocks[::-1], length)
 
+    def ancestry(self, row: Row) -> list[Row]:
+        """The block, and then those on the way to it."""
+        rows = [row]
+        while rows[-1].start:
+            rows.append(self._parent(rows[-1]))
+        return rows
+
     def touch(self, row: Row, stop: int, now: int) -> None:
         """Note a use of the row up to `stop`, and of every block on the way to it.
 

@@ -1,10 +1,10 @@
-"""SmolLM2-135M-Instruct (Hugging Face, Apache-2.0) as a Q8_0 GGUF, converted without torch."""
+"""SmolLM2-Instruct (Hugging Face, Apache-2.0) as a Q8_0 GGUF, converted without torch."""
 
 from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import gguf
 import numpy as np
@@ -12,13 +12,18 @@ from numpy.typing import NDArray
 
 from llamaprefix.testing.files import cached_gguf
 
-REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Weights = dict[str, NDArray[np.float32]]
 
 
-def smollm2() -> Path:
-    """The path of a real chat model of 145 MB. The first call downloads 270 MB."""
-    return cached_gguf("smollm2-135m-instruct-q8_0", "llama", _convert)
+def smollm2(size: Literal["135M", "360M", "1.7B"] = "135M") -> Path:
+    """The path of a real chat model. The smallest has 145 MB, and its first call downloads 270."""
+    repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+    def convert(out: gguf.GGUFWriter) -> None:
+        add_tokenizer(out, repository)
+        add_llama(out, read_json(repository, "config.json"), read_weights(repository))
+
+    return cached_gguf(f"smollm2-{size.lower()}-instruct-q8_0", "llama", convert)
 
 
 def read_json(repository: str, name: str) -> Any:
@@ -78,11 +83,6 @@ def add_tokenizer(out: gguf.GGUFWriter, repository: str) -> None:
     out.add_eos_token_id(vocabulary[settings["eos_token"]])
     out.add_add_bos_token(False)
     out.add_chat_template(settings["chat_template"])
-
-
-def _convert(out: gguf.GGUFWriter) -> None:
-    add_tokenizer(out, REPOSITORY)
-    add_llama(out, read_json(REPOSITORY, "config.json"), read_weights(REPOSITORY))
 
 
 def _pair_rope_halves(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""`shift=True`: reusing text that moved."""
+"""What moved state may and may not be used for. test_splicing.py has the moves themselves."""
 
 import llama_cpp
 import numpy as np
@@ -6,6 +6,7 @@ import pytest
 from llama_cpp import llama_cpp as api
 
 from llamaprefix import Reason
+from llamaprefix.engine import rotation
 from tests.support import Answer, Chat, Recorder, ask, cold, stock, text, user, words
 
 HEAD, CUT, REST, NEW = text(0, 60), text(1, 80), text(2, 200), text(3, 20)
@@ -98,19 +99,33 @@ def test_forgetting_a_chat_removes_the_shifted_state_that_came_from_it(load):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings"),
+    ("kind", "settings", "why"),
     [
-        ("dense", {"type_k": llama_cpp.GGML_TYPE_Q8_0}),
-        ("dense", {"type_k": llama_cpp.GGML_TYPE_Q4_0}),
-        *((kind, {}) for kind in ("swa", "recurrent", "hybrid", "qwen35")),
+        ("dense", {"type_k": llama_cpp.GGML_TYPE_Q8_0}, "quantised"),
+        ("dense", {"type_k": llama_cpp.GGML_TYPE_Q4_0}, "quantised"),
+        ("recurrent", {}, "not kept by token"),
     ],
 )
-def test_what_cannot_shift_well_is_decoded_and_the_report_says_so(load, kind, settings):
+def test_what_cannot_shift_well_is_decoded_and_the_report_says_why(load, kind, settings, why):
     llm = load(kind, SHIFT, **settings)
     ask(llm, HEAD + CUT + REST)
     report = ask(llm, HEAD + REST + NEW).report
     assert report.reason is Reason.CANNOT_SHIFT
-    assert "can't shift" in str(report)
+    assert "can't shift" in str(report) and why in str(report)
+
+
+def test_a_turn_that_fails_its_proof_is_not_used(load, monkeypatch):
+    fitted = rotation.Rotation.measured
+
+    def slightly_off(*arguments):
+        measured = fitted(*arguments)
+        measured.of_blocks[0].layers[1].angles[:] *= 1.001
+        return measured
+
+    monkeypatch.setattr(rotation.Rotation, "measured", slightly_off)
+    llm = load(cache=SHIFT)
+    ask(llm, HEAD + CUT + REST)
+    assert "more than a turn" in ask(llm, HEAD + REST + NEW).report.cannot_shift
 
 
 def test_saved_state_and_later_scores_are_exact(load):

@@ -323,6 +323,7 @@ class Traffic(RuleBasedStateMachine):
         for tokens, logits, report in sorted(samples, key=lambda sample: sample[0], reverse=True):
             if report.approximate:
                 assert self.cache.get("shift")
+                SEEN["approximate"] += 1
                 continue
             if longest[: len(tokens)] != tokens:
                 longest, expected = tokens, cold(self.llm, tokens)
@@ -332,6 +333,14 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def records_agree(self):
         self.llm.prefix_cache.check()
+
+
+class EditingTraffic(Traffic):
+    @rule(index=st.integers(0, 3), n=numbers, options=views, way=ways)
+    def change_a_clock(self, index, n, options, way):
+        self.request((index, "grow", 60), {}, way, 11)
+        self.chats[index][n % 20 : n % 20 + 2] = text(n, 1 + n % 5)
+        self.request((index, "grow", n), options, way, 2)
 
 
 class SharingTraffic(Traffic):
@@ -515,6 +524,7 @@ def test_any_traffic_on_shared_pins_equals_cold(kind, tmp_path):
 @pytest.mark.sweep
 def test_deleted_text_stays_gone_in_any_traffic(kind, tmp_path):
     cache = {"directory": tmp_path, "disk": "3MB", "draft": True}
+    cache["shift"] = kind != "swa" and "across_chats"
     run(kind, DeletingTraffic, cache=cache, flash_attn=kind in ("dense", "hybrid"))
     assert SEEN["deleted what was evicted"] and SEEN["deleted under a stream"]
 
@@ -560,9 +570,13 @@ def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
 
 
 @pytest.mark.heals
+@pytest.mark.parametrize("kind", ["dense", "swa", "qwen35"])
+@pytest.mark.parametrize("shift", [True, "across_chats"])
 @pytest.mark.sweep
-def test_shifted_state_never_passes_for_exact_in_any_traffic(flash):
-    run("dense", cache={"shift": True}, flash_attn=flash)
+def test_moved_state_never_passes_for_exact_in_any_traffic(kind, shift):
+    is_across = shift == "across_chats"
+    run(kind, EditingTraffic, cache={"shift": shift, "lookahead": is_across}, flash_attn=is_across)
+    assert SEEN["approximate"]
 
 
 @pytest.mark.heals

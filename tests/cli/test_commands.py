@@ -20,6 +20,8 @@ def test_the_demo_shows_that_returning_users_decode_little():
     counts = re.search(r"([\d,]+) tokens decoded instead of ([\d,]+)", shown).groups()
     ours, stock = (int(count.replace(",", "")) for count in counts)
     assert 8 * 20 < ours < stock / 10
+    moved, cold = re.search(r"shift=True: (\d+) tokens decoded, from (\d+)", shown).groups()
+    assert int(moved) < int(cold) / 5
 
 
 @pytest.mark.parametrize("command", ["demo", "inspect"])
@@ -36,9 +38,9 @@ def test_a_file_that_is_no_model_is_one_line_of_error(tmp_path, command):
     ("kind", "expected"),
     [
         ("dense", ["dense", "1.0 kB", "none are needed", "Shift yes"]),
-        ("swa", ["window of 32", "524 bytes", "16.8 kB", "Shift no"]),
-        ("recurrent", ["recurrent", "token 0 bytes", "19.5 kB"]),
-        ("qwen35", ["hybrid", "Shift no"]),
+        ("swa", ["window of 32", "524 bytes", "16.8 kB", "Shift yes"]),
+        ("recurrent", ["recurrent", "token 0 bytes", "19.5 kB", "Shift no: its state"]),
+        ("qwen35", ["hybrid", "Shift yes"]),
     ],
 )
 def test_inspect_names_the_memory_and_its_costs(kind, expected):

@@ -13,7 +13,7 @@ import pytest
 
 from llamaprefix.cli import hub as client
 from llamaprefix.testing import tiny_model, tiny_vision_model
-from tests.images import image_calls, picture, showing
+from tests.images import picture, showing
 from tests.serve.process import serving
 from tests.support import WAIT
 
@@ -36,7 +36,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = hub.files.get(name, b"")
         if self.path.startswith("/api/models/acme/tiny-GGUF"):
             siblings = [{"rfilename": each} for each in hub.files]
-            body = json.dumps({"id": "acme/tiny-GGUF", "sha": COMMIT, "siblings": siblings}).encode()
+            body = json.dumps(
+                {"id": "acme/tiny-GGUF", "sha": COMMIT, "siblings": siblings}
+            ).encode()
         self.send_response(200 if body else 404)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -100,7 +102,9 @@ def test_a_repository_is_served_with_its_projector_and_starts_offline_the_next_t
             assert "Serving tiny-Q4_K_M" in server.log
             for side in (48, 96):
                 body = {"messages": [showing(picture(1, side, side))], "max_tokens": 1}
-                counts.append(server.send("/v1/chat/completions", body)[1]["usage"]["prompt_tokens"])
+                counts.append(
+                    server.send("/v1/chat/completions", body)[1]["usage"]["prompt_tokens"]
+                )
     assert counts[0] == counts[2] < counts[1] == counts[3]
     assert sorted(hub.sent) == ["mmproj-F16.gguf", "tiny-Q4_K_M.gguf"] and not hub.asked
 

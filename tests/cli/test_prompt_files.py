@@ -24,12 +24,16 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 def test_one_reader_takes_a_chat_for_every_command(tmp_path, load, name):
-    (path := tmp_path / name).write_text(json.dumps(FILES[name]) + "\n", "utf-8-sig", newline="\r\n")
+    (path := tmp_path / name).write_text(
+        json.dumps(FILES[name]) + "\n", "utf-8-sig", newline="\r\n"
+    )
     (shared,) = read_entries(path, as_system=True)
     assert shared.prompt == CHAT
     assert "in 1 request" in run("explain", path, "--model", tiny_model()).stdout
     assert run("warm", tiny_model(), path, "--directory", tmp_path / "kv").exit_code == 0
-    assert ask(load(cache={"directory": tmp_path / "kv"}), CHAT).decoded <= len("<|im_start|>assistant\n")
+    assert ask(load(cache={"directory": tmp_path / "kv"}), CHAT).decoded <= len(
+        "<|im_start|>assistant\n"
+    )
 
 
 @pytest.mark.parametrize(

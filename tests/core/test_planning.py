@@ -20,7 +20,7 @@ paths = st.lists(st.integers(0, 2), min_size=1, max_size=12).map(
 
 
 def holding(*prompts, cells=10_000, idle_cells_cost=False):
-    state = CacheState(Pool(Dense(), cells, 20, idle_cells_cost, can_shift=True))
+    state = CacheState(Pool(Dense(), cells, 20, idle_cells_cost))
     for seq, prompt in enumerate(prompts):
         state.decode(state.open(seq, Handle()), Handle(), np.array(prompt, np.int32))
     return state

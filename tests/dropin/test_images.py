@@ -204,7 +204,7 @@ def test_a_fault_anywhere_in_a_chat_with_an_image_leaves_the_cache_sound(kind):
         ([picture(1)[:200]], "can't be used"),
         ([picture(1, kind="BMP")], "one of PNG"),
         ([picture(1, 1, 300)], "as long as"),
-        ([picture(1)] * 33, "32 images"),
+        ([picture(1)] * 129, "128 images"),
     ],
     ids=lambda value: str(value)[:30],
 )

@@ -1,9 +1,5 @@
 """What `tune=True` and a server choose, and the mirror that they give a pool on CPU."""
 
-from llamaprefix.model.sizing import default_context
-from llamaprefix.testing import scripted_model
-from tests.serve.scripted import routes
-from tests.support import Meter, user, words
 import contextlib
 import itertools
 import pickle
@@ -24,15 +20,18 @@ from llamaprefix.engine import devices
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.mirror import MirroredEngine
 from llamaprefix.engine.saved import SavedState
+from llamaprefix.model.sizing import default_context
 from llamaprefix.serve.settings import Settings
-from llamaprefix.testing import tiny_lora, tiny_model
+from llamaprefix.testing import scripted_model, tiny_lora, tiny_model
 from tests.serve.process import serving
+from tests.serve.scripted import routes
 from tests.support import (
     QUIET,
     TOLERANCE,
     WAIT,
     Answer,
     Fault,
+    Meter,
     Recorder,
     ask,
     batches,
@@ -40,6 +39,8 @@ from tests.support import (
     costing,
     needs_free_idle_cells,
     text,
+    user,
+    words,
     wrapped,
 )
 
@@ -277,7 +278,7 @@ def test_a_server_finds_what_was_stored_with_flash_attention_and_one_context(
 
 @pytest.mark.parametrize(
     ("spare_contexts", "contexts", "mirrored"),
-    [(100, 4, 4), (6.5, 4, 2), (3.5, 2, 1), (1.5, 1, 0), (-5, 1, 0)],
+    [(100, 32, 4), (10, 6, 4), (6, 3, 3), (2.5, 1.25, 1), (1, 1, 0), (-5, 1, 0)],
 )
 def test_the_pool_follows_free_memory(served, monkeypatch, spare_contexts, contexts, mirrored):
     weights = tiny_model().stat().st_size

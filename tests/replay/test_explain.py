@@ -79,7 +79,9 @@ def test_logged_replies_count_as_cached(explain):
     runs = (explain(whole, "--json", "--transcripts"), explain(paired, "--json"))
     without = json.loads(explain(jsonl(requests()), "--json").stdout)["cached_tokens"]
     assert [json.loads(run.stdout)["cached_tokens"] for run in runs] == [without + 8 * 30] * 2
-    rewritten = explain(paired, "--json", "--no-lookahead", model=tiny_model(chat_template=THINKING))
+    rewritten = explain(
+        paired, "--json", "--no-lookahead", model=tiny_model(chat_template=THINKING)
+    )
     assert json.loads(rewritten.stdout)["findings"][0]["cause"] == "rewritten_history"
 
 

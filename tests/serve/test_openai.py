@@ -104,7 +104,8 @@ def test_a_seed_repeats_and_no_seed_does_not(client):
         replies = [chat(client, [user("Hi")], temperature=2, **NO_END, **arguments) for _ in "abc"]
         return {reply.choices[0].message.content for reply in replies}
 
-    assert len(texts(seed=-1)) == len(texts(seed=2**40)) == 1 < len(texts())
+    assert len(texts(seed=-2)) == len(texts(seed=2**40)) == 1 < len(texts())
+    assert len(texts(seed=-1)) > 1  # as on llama-server
 
 
 def test_cache_salt_picks_the_namespace(client):
@@ -207,7 +208,7 @@ def test_a_template_gets_a_call_s_arguments_as_an_object():
         ({"messages": [{"role": "king", "content": "Hi"}]}, "messages.0.role"),
         ({"messages": [user([{"type": "image_url"}])]}, "messages.0.content.0.type"),
         ({"messages": [user("x" * 2000)]}, "messages"),
-        ({"temperature": 3}, "temperature"),
+        ({"temperature": 101}, "temperature"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 129}, "n"),
         ({"top_logprobs": 21}, "top_logprobs"),

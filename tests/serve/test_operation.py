@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -155,7 +156,7 @@ def test_sigterm_finishes_running_requests_and_flushes(tmp_path):
     with serving("--directory", tmp_path) as server, posted(server, body) as connection:
         reply = connection.getresponse()
         server.process.terminate()
-        *events, last, done = reply.read().decode().split("data: ")
+        *events, last, done = re.sub("(?m)^: .*\n\n", "", reply.read().decode()).split("data: ")
         assert json.loads(last)["usage"]["completion_tokens"] == 1500 and done == "[DONE]\n\n"
         assert server.process.wait(WAIT) == 0
     whole = words(1, 300) + "".join(json.loads(e)["choices"][0]["text"] for e in events[1:])

@@ -93,7 +93,7 @@ def test_rendering_stops_when_its_clients_leave_and_holds_up_no_quick_chat():
         began = process.cpu_times().user
         for _ in range(3):
             clients.append(http.client.HTTPConnection("127.0.0.1", server.port))
-            body = json.dumps({"messages": [user("a")] * 4096})
+            body = json.dumps({"messages": [user("a"), assistant("b")] * 2048})
             clients[-1].request("POST", "/tokenize", body, {"Content-Type": "application/json"})
         until(lambda: process.cpu_times().user - began > 1.5)
         body = {"messages": [user("Hi")], "max_tokens": 1}

@@ -1,8 +1,5 @@
 """The live page, in a real browser."""
 
-from llamaprefix.serve.ops import activity
-from llamaprefix.testing import tiny_model
-from tests.serve.scripted import routes
 import os
 import re
 import shutil
@@ -10,7 +7,10 @@ import signal
 
 import pytest
 
+from llamaprefix.serve.ops import activity
+from llamaprefix.testing import tiny_model
 from tests.serve.process import serving
+from tests.serve.scripted import routes
 from tests.support import WAIT, optional, system, user, words
 
 HOSTILE = "<img src=x onerror='document.title=1'><script>document.title=1</script>"

@@ -105,7 +105,7 @@ def test_warm_and_serve_agree_on_their_defaults(tmp_path, keys):
     assert run("warm", model, chats, "--directory", tmp_path, *keys)[0] == 0
     with serving("--directory", tmp_path, *keys, model=model) as server:
         assert cached(server, "red", tools=tools) > 550
-        assert "with --flash-attn" in server.log
+        assert ", --flash-attn" in server.log
 
 
 def test_a_shared_prompt_can_be_warmed(tmp_path, load):

@@ -9,7 +9,7 @@ from openai.types import responses
 from llamaprefix.testing import scripted_model, tiny_model
 from tests.chat.templates import NAMES, needs_templates, source
 from tests.images import picture
-from tests.serve.scripted import ANSWER, CITY, FUNCTION, THOUGHT, routes
+from tests.serve.scripted import ANSWER, FUNCTION, THOUGHT, routes
 from tests.serve.test_agents import ASKED, family
 from tests.support import Meter, until, user, words
 
@@ -134,10 +134,16 @@ def test_the_front_door_leads_to_the_page(server):
     assert "<title>llamaprefix cache" in server.http.get("/").text
 
 
+GRAMMAR = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
 CODEX_TOOLS = [
     {"type": "web_search"},
-    {"type": "namespace", "name": "sky", "tools": [{"type": "function", **FUNCTION}]},
-    {"type": "custom", "name": "patch", "format": {"type": "grammar", "definition": "start: /.+/"}},
+    {
+        "type": "namespace",
+        "name": "sky",
+        "description": "Above",
+        "tools": [{"type": "function", **FUNCTION}],
+    },
+    {"type": "custom", "name": "patch", "format": GRAMMAR},
 ]
 
 
@@ -163,7 +169,9 @@ def test_codex_s_tools_are_called_in_their_own_form_and_the_next_step_hits(writt
         (made,) = first["output"]
         assert call.items() <= made.items()
         result = {"type": f"{call['type']}_output", "call_id": made["call_id"], "output": "Done"}
-        usage = server.post("/v1/responses", input=[*ASKED, made, result], tools=CODEX_TOOLS)["usage"]
+        usage = server.post("/v1/responses", input=[*ASKED, made, result], tools=CODEX_TOOLS)[
+            "usage"
+        ]
         assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 1
 
 

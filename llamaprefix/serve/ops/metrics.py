@@ -20,6 +20,7 @@ _COUNTERS = {
     "evictions": "Spans and checkpoints given up for the RAM budget",
     "cached_tokens": "Prompt tokens reused",
     "decoded_tokens": "Prompt tokens decoded",
+    "shift_tokens": "Prompt tokens reused by moving their state, which is approximate",
     "draft_tokens": "Guessed tokens that were verified",
     "accepted_tokens": "Guessed tokens that were right, each of which saved a step",
     "lookahead_tokens": "Tokens decoded while idle, for a chat's next turn",
@@ -75,8 +76,8 @@ class Metrics:
     def note_usage(self, tenant: Tenant, usage: Json) -> None:
         self._tokens.labels(tenant.id, "prompt").inc(usage["prompt_tokens"])
         self._tokens.labels(tenant.id, "completion").inc(usage["completion_tokens"])
-        cached = usage["prompt_tokens_details"]["cached_tokens"]
-        self._tokens.labels(tenant.id, "cached").inc(cached)
+        for name, count in usage["prompt_tokens_details"].items():
+            self._tokens.labels(tenant.id, name.removesuffix("_tokens")).inc(count)
 
     def page(self, tenant: Tenant, replicas: dict[str, Stats]) -> bytes:
         ours = (self._requests, self._tokens, self._in_flight, self._first_chunk)

@@ -296,8 +296,9 @@ def _filled(block: Json, text: str) -> Json:
 
 def _usage(usage: Json) -> Json:
     """Here `input_tokens` leaves out what was cached."""
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    return {
+    details = dict(usage["prompt_tokens_details"])
+    cached = details.pop("cached_tokens")
+    return details | {
         "input_tokens": usage["prompt_tokens"] - cached,
         "cache_read_input_tokens": cached,
         "cache_creation_input_tokens": 0,

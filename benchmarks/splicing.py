@@ -1,0 +1,123 @@
+"""Reuse after an edit, on recorded agent runs: what it saves, and how far it is from cold."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import llamaprefix
+from benchmarks import report
+from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, Setup
+from benchmarks.edited import EDITS, Chat, Edit, calls_only, recorded, results_in
+from benchmarks.race import apart, one_by_one, race, token_bytes
+from benchmarks.script import Request, Script, least_decoded
+from benchmarks.servers import Server
+from llamaprefix.testing import smollm2
+
+_RACED_STEPS, _RUNS, _IN_A_ROW, _REPLY_TOKENS = 10, 3, 30, 64
+_MOST_DIVERGENCE = {"a clock": 0.01, "pruned results": 0.05}
+
+
+def against_llama_server(setup: Setup, log: Path, program: Path | None) -> Iterator[bool]:
+    """Every reply is one word over and over, so that all contestants get the same prompts."""
+    setup = replace(setup, n_ctx=8192, shift=True)
+    run, size = calls_only(recorded(log), _RACED_STEPS + 2, 500, 1000), token_bytes(setup.model)
+    entrants = {OUR_SERVER: partial(Server, OUR_SERVER, None, setup, size)}
+    if program is not None:
+        entrants[LLAMA_SERVER] = partial(Server, LLAMA_SERVER, program, setup, size)
+    script = Script(setup.model)
+    new = least_decoded(_steps(script, run, lambda chat, _: chat))
+    for name, edit in EDITS.items():
+        requests = _steps(script, run, edit)
+        records = race(entrants, one_by_one(requests))
+        report.table(
+            f"Agent runs with {name}",
+            ["", "Tokens decoded", "First token, ms"],
+            [
+                ["new text", new, ""],
+                ["an exact cache", exact := least_decoded(requests), ""],
+                *([n, r.decoded, report.milliseconds(r.first_tokens)] for n, r in records.items()),
+            ],
+        )
+        ours = records[OUR_SERVER]
+        share = (ours.decoded - new) / (exact - new)
+        yield report.target("Beyond the new text, against an exact cache", share, 0.1)
+        if LLAMA_SERVER in records:
+            pairs = zip(ours.first_tokens, records[LLAMA_SERVER].first_tokens, strict=True)
+            ratios = [one / other for one, other in pairs]
+            yield report.target(
+                "The first token, against llama-server", median(ratios), 0.2, ratios
+            )
+
+
+def _steps(script: Script, run: Chat, edit: Edit) -> list[Request]:
+    """A request after each tool result from the second on. The first is cold for everyone."""
+    chat, requests = run[: results_in(run)[1]], list[Request]()
+    for number, at in enumerate(results_in(run)[1:]):
+        chat.append(run[at])
+        requests.append(script.answer(seen := edit(list(chat), number), number, timed=number > 0))
+        chat.append(seen[-1])
+    return requests
+
+
+def against_cold(log: Path) -> Iterator[bool]:
+    """The recorded reply is predicted after one edit of several runs, and after many of one."""
+    model = apart(smollm2, "360M")
+    script, rows = Script(model), []
+    long_enough = (each for each in recorded(log) if len(results_in(each)) > 3)
+    runs = [(run, [1, 2]) for run in itertools.islice(long_enough, _RUNS)]
+    many = calls_only(recorded(log), _IN_A_ROW + 3, 200, 700)
+    settings: dict[str, Any] = {"n_ctx": 8192, "n_threads": os.cpu_count(), "verbose": False}
+    with contextlib.ExitStack() as stack:
+        exact, moving = (
+            stack.enter_context(
+                contextlib.closing(llamaprefix.Llama(model, prefix_cache=c, **settings))
+            )
+            for c in ({}, {"shift": True})
+        )
+        for (name, edit), (edits, cases) in itertools.product(
+            EDITS.items(), {1: runs, _IN_A_ROW: [(many, list(range(1, _IN_A_ROW + 2)))]}.items()
+        ):
+            scores = []
+            for run, steps in cases:
+                ends = [results_in(run)[step] + 1 for step in steps]
+                *earlier, last = (script.render(edit(run[:end], n)) for n, end in enumerate(ends))
+                for prompt in earlier:
+                    moving.create_completion(prompt, max_tokens=1)
+                assert moving.prefix_cache.lookup(last).shift_tokens
+                reply = script.tokenize(run[ends[-1]]["content"])[:_REPLY_TOKENS]
+                cold, got = (_predictions(llm, last, reply) for llm in (exact, moving))
+                divergence = (np.exp(cold) * (cold - got)).sum(axis=1)
+                scores.append(np.stack([divergence, cold.argmax(1) == got.argmax(1)]))
+            divergence, agrees = np.concatenate(scores, axis=1)
+            rows.append(
+                [name, edits, len(agrees), f"{divergence.mean():.4f}", f"{agrees.mean():.1%}"]
+            )
+            what = f"Mean KL divergence with {name}, after {edits} edits"
+            yield report.target(what, divergence.mean(), _MOST_DIVERGENCE[name], unit="")
+    columns = ["Edit", "In a row", "Tokens predicted", "Mean KL divergence", "Same top token"]
+    report.table("Moved state against cold, on SmolLM2-360M", columns, rows)
+
+
+def _predictions(llm: llamaprefix.Llama, prompt: list[int], reply: list[int]) -> NDArray[Any]:
+    """The log-probabilities before each token of the reply."""
+    rows: list[NDArray[Any]] = []
+
+    def follow(_: object, logits: NDArray[Any]) -> NDArray[Any]:
+        rows.append(logits.copy())
+        logits[reply[len(rows) - 1]] = np.inf
+        return logits
+
+    processors: Any = [follow]
+    llm.create_completion(prompt, max_tokens=len(reply), temperature=0, logits_processor=processors)
+    return llm.logits_to_logprobs(np.stack(rows))
