@@ -7,6 +7,7 @@ source's text before it, so it is approximate. Nothing here changes anything.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -50,9 +51,10 @@ class Move(NamedTuple):
 
     @property
     def pieces(self) -> list[Piece]:
-        """What it reads from disk."""
+        """What it reads from disk. A block is the source's only up to where the next starts."""
         stored, stop = self.source.stored, self.origin_stop
-        blocks = [each for each in stored.blocks if each.start < stop and each.end > self.origin]
+        starts = [each.start for each in stored.blocks]
+        blocks = stored.blocks[bisect.bisect(starts, self.origin) - 1 : bisect.bisect(starts, stop - 1)]
         checkpoints = (each for each in stored.checkpoints if each.end == stop)
         return [*blocks, *(checkpoints if self.loads_checkpoint else ())]
 

@@ -195,6 +195,14 @@ def test_passages_that_were_seen_or_warmed_are_moved_in_any_order(start, tmp_pat
     assert answer.decoded <= 30 + 3 * REPAIRED
 
 
+def test_a_stored_block_is_moved_only_as_far_as_its_chat_follows_it(start, tmp_path):
+    llm = start(cache=OWN | {"directory": tmp_path})
+    ask(llm, A + B)
+    ask(llm, A + C + D)
+    llm.close()
+    spliced(start(cache=OWN | {"directory": tmp_path}), A + C[:5] + NEW + C[5:] + D + NEW)
+
+
 def test_a_recurrent_state_is_never_replaced_by_that_of_a_mere_passage(start):
     llm = start("interleaved m-rope", ACROSS)
     llm.prefix_cache.warm(D)
