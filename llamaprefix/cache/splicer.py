@@ -114,7 +114,8 @@ class Splicer:
             blob = rotation.move_block(block, positions, moved.by)
             engine.restore_block(branch.seq, blob, positions.stop + moved.by)
         if checkpoint is not None:
-            engine.load_checkpoint(branch.seq, rotation.move_checkpoint(checkpoint, by))
+            blob = rotation.move_checkpoint(checkpoint, by, executor.memory.window_size)
+            engine.load_checkpoint(branch.seq, blob)
         executor.state.append_moved(branch, handle, tokens)
         executor.note_window(branch)
         executor.unsure.remove(branch.seq)

@@ -14,7 +14,6 @@ from llamaprefix.cli import hub
 from llamaprefix.cli.options import ModelName
 from llamaprefix.cli.output import failing_as, out, printable
 from llamaprefix.config import parse_size
-from llamaprefix.core.memory import SlidingWindow
 from llamaprefix.core.span import BLOCK_TOKENS, SPAN_BYTES, block_bytes
 from llamaprefix.dropin.llama import Llama, model_of
 from llamaprefix.engine.costs import measure_costs
@@ -56,7 +55,7 @@ def _facts(manager: KVCacheManager, budget: int, ram: str) -> dict[str, str]:
     costs = measure_costs(manager.engine, memory)
     block = block_bytes(costs.token_bytes * BLOCK_TOKENS, BLOCK_TOKENS) + SPAN_BYTES
     tokens = int(budget / (block / BLOCK_TOKENS + costs.checkpoint_bytes / _CHECKPOINT_EVERY))
-    window = memory.window if isinstance(memory, SlidingWindow) else 0
+    window = memory.window_size
     checkpoints = memory.needs_checkpoints
     return {
         "Memory": memory.name + (f", with a window of {window:,} tokens" if window else ""),

@@ -23,6 +23,10 @@ class Memory:
     has_cells: ClassVar[bool] = True  # tokens take room in the pool
     rewinds: ClassVar[bool] = True  # the last few tokens can be taken back
 
+    @property
+    def window_size(self) -> int:
+        return self.window if isinstance(self, SlidingWindow) else 0
+
     def resumes(self, branch: Reach, position: int) -> bool:
         """Whether `branch`, cut back to `position`, is as if it had never gone further."""
         raise NotImplementedError

@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaprefix.core.grams import GRAM, Hashes, hashes_of
-from llamaprefix.core.memory import Memory, SlidingWindow
+from llamaprefix.core.memory import Memory
 from llamaprefix.core.sources import Source
 from llamaprefix.core.span import Blob
 from llamaprefix.core.stored import Piece
@@ -54,7 +54,9 @@ class Move(NamedTuple):
         """What it reads from disk. A block is the source's only up to where the next starts."""
         stored, stop = self.source.stored, self.origin_stop
         starts = [each.start for each in stored.blocks]
-        blocks = stored.blocks[bisect.bisect(starts, self.origin) - 1 : bisect.bisect(starts, stop - 1)]
+        blocks = stored.blocks[
+            bisect.bisect(starts, self.origin) - 1 : bisect.bisect(starts, stop - 1)
+        ]
         checkpoints = (each for each in stored.checkpoints if each.end == stop)
         return [*blocks, *(checkpoints if self.loads_checkpoint else ())]
 
@@ -229,7 +231,7 @@ def _up_to_a_checkpoint(moves: list[Move], tokens: Tokens, memory: Memory) -> li
     A window must lie within that move. A recurrent state stands for all that came before, so most
     of that must be the source's text too.
     """
-    window = memory.window if isinstance(memory, SlidingWindow) else 0
+    window = memory.window_size
     for count in range(len(moves), 0, -1):
         *earlier, last = moves[:count]
         least, source = last.origin + max(window, _LEAST_MOVE), last.source

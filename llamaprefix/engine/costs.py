@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from llamaprefix.core.memory import Memory, SlidingWindow
+from llamaprefix.core.memory import Memory
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.protocol import Engine
 
@@ -25,6 +25,6 @@ def measure_costs(engine: Engine, memory: Memory) -> Costs:
         sizes.append(engine.sizes(0))
     engine.remove(0)
     (attention, checkpoint), (more_attention, more_checkpoint) = sizes
-    window = memory.window if isinstance(memory, SlidingWindow) else 0
+    window = memory.window_size
     growth = (more_checkpoint - checkpoint) * max(0, window - 1)
     return Costs(more_attention - attention, checkpoint + growth)

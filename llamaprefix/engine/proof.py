@@ -138,9 +138,9 @@ def _prove_move(engine: Engine, pool: Pool, rotation: Rotation, by: int) -> None
     def moved(run: Run) -> Sample:
         block, checkpoint = _sample(engine, pool, run)
         block = rotation.move_block(block, range(len(run.tokens)), by)
-        return Sample(
-            block, None if checkpoint is None else rotation.move_checkpoint(checkpoint, by)
-        )
+        if checkpoint is not None:
+            checkpoint = rotation.move_checkpoint(checkpoint, by, pool.memory.window_size)
+        return Sample(block, checkpoint)
 
     lone = prefix._replace(tokens=token)
     if not moved(lone).is_like(_sample(engine, pool, lone._replace(position=by))):

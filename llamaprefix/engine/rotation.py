@@ -146,12 +146,22 @@ class Rotation:
         sections = [section and wanted(section) for section in state.sections]
         return _moved(replace(state, sections=sections), self.of_blocks, by)
 
-    def move_checkpoint(self, checkpoint: Blob, by: int) -> Blob:
+    def move_checkpoint(self, checkpoint: Blob, by: int, window: int) -> Blob:
+        """Cells from before the last window are left out: they would pass for exact ones."""
+
+        def last_window(section: Section) -> Section | None:
+            return section.only(
+                np.flatnonzero(section.positions > section.positions.max() - window)
+            )
+
         state = SavedState.read(checkpoint)
+        sections = [section and last_window(section) for section in state.sections]
         recurrent = state.recurrent.copy()
         if recurrent[:4].any():  # its count of cells, which the cell's position follows
             recurrent[4:8].view(np.int32)[0] += by
-        return _moved(replace(state, recurrent=recurrent), self.of_checkpoints, by)
+        return _moved(
+            replace(state, sections=sections, recurrent=recurrent), self.of_checkpoints, by
+        )
 
     def _time(self, one_token: SavedState) -> float:
         copies = np.zeros(BLOCK_TOKENS, np.intp)

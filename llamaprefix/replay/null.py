@@ -5,7 +5,7 @@ from __future__ import annotations
 from llamaprefix.cache.manager import KVCacheManager
 from llamaprefix.cache.reporting import Prompt
 from llamaprefix.core.branch import Handle
-from llamaprefix.core.memory import Dense, Memory, SlidingWindow
+from llamaprefix.core.memory import Dense, Memory
 from llamaprefix.core.state import Pool
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.costs import Costs
@@ -26,7 +26,7 @@ def null_loop(
     n_ctx: int = 0,
 ) -> EngineLoop:
     """`n_ctx` only spaces the checkpoints."""
-    engine = NullEngine(costs, memory.window if isinstance(memory, SlidingWindow) else 0)
+    engine = NullEngine(costs, memory.window_size)
     pool = Pool(memory, longest, branches=1, idle_cells_cost=False)
     return EngineLoop(KVCacheManager(engine, pool, reader, n_ctx=n_ctx, ram_bytes=ram_bytes), 1)
 

@@ -167,6 +167,15 @@ def test_a_clock_that_changes_on_every_turn_costs_a_few_tokens(start, name):
         assert not turn or answer.decoded <= 75 + 25 + REPAIRED
 
 
+@pytest.mark.parametrize("swa_full", [True, False])
+def test_a_moved_window_never_serves_the_exact_prefix_before_it(load, swa_full):
+    llm = load("swa", OWN, swa_full=swa_full)
+    tokens = ask(llm, A + B + C[:40] + D).tokens
+    assert Answer(llm, A + B + NEW + C[:40] + text(9, 5) + tokens[270:] + NEW).report.shift_tokens
+    for length in (246, 230, 100):
+        ask(llm, (A + B + NEW)[:length] + text(8, 5))
+
+
 def test_another_chat_s_text_is_moved_only_across_chats(start):
     for cache, is_moved in ((OWN, False), (ACROSS, True)):
         llm = start(cache=cache)
