@@ -13,6 +13,7 @@ Chat = list[dict[str, str]]
 Edit = Callable[[Chat, int], Chat]  # takes the number of the request
 
 _RESULT = "Tool result: "
+_LEAST_LOOKUP = 500  # characters; a shorter result only confirms something
 
 
 def recorded(log: Path) -> Iterator[Chat]:
@@ -48,14 +49,14 @@ def pruned(chat: Chat, number: int = 0, kept: int = 2) -> Chat:
     return [message | note if at in cleared else message for at, message in enumerate(chat)]
 
 
-def calls_only(chats: Iterator[Chat], count: int, shortest: int, longest: int) -> Chat:
-    """One run, of its opening and then of so many calls whose results have such a length."""
+def calls_only(chats: Iterator[Chat], count: int, longest: int) -> Chat:
+    """A run's opening, and then so many look-ups of any runs, each result cut to that length."""
     first = next(chats)
     steps = (
-        chat[at - 1 : at + 1]
+        [chat[at - 1], chat[at] | {"content": chat[at]["content"][:longest]}]
         for chat in itertools.chain([first], chats)
         for at in results_in(chat)
-        if shortest <= len(chat[at]["content"]) <= longest
+        if len(chat[at]["content"]) >= _LEAST_LOOKUP
     )
     return [*first[:2], *itertools.chain(*itertools.islice(steps, count))]
 

@@ -24,14 +24,15 @@ from benchmarks.script import Request, Script, least_decoded
 from benchmarks.servers import Server
 from llamaprefix.testing import smollm2
 
-_RACED_STEPS, _RUNS, _IN_A_ROW, _REPLY_TOKENS = 10, 3, 30, 64
+_RACED_STEPS, _RUNS, _IN_A_ROW, _REPLY_TOKENS = 7, 3, 30, 80
+_RULES_CHARACTERS = 1600
 _MOST_DIVERGENCE = {"a clock": 0.01, "pruned results": 0.05}
 
 
 def against_llama_server(setup: Setup, log: Path, program: Path | None) -> Iterator[bool]:
     """Every reply is one word over and over, so that all contestants get the same prompts."""
     setup = replace(setup, n_ctx=8192, shift=True)
-    run, size = calls_only(recorded(log), _RACED_STEPS + 2, 500, 1000), token_bytes(setup.model)
+    run, size = calls_only(recorded(log), _RACED_STEPS + 2, 1000), token_bytes(setup.model)
     entrants = {OUR_SERVER: partial(Server, OUR_SERVER, None, setup, size)}
     if program is not None:
         entrants[LLAMA_SERVER] = partial(Server, LLAMA_SERVER, program, setup, size)
@@ -71,12 +72,12 @@ def _steps(script: Script, run: Chat, edit: Edit) -> list[Request]:
 
 
 def against_cold(log: Path) -> Iterator[bool]:
-    """The recorded reply is predicted after one edit of several runs, and after many of one."""
+    """What was recorded next is predicted after one edit of several runs, and after many of one."""
     model = apart(smollm2, "360M")
     script, rows = Script(model), []
-    long_enough = (each for each in recorded(log) if len(results_in(each)) > 3)
-    runs = [(run, [1, 2]) for run in itertools.islice(long_enough, _RUNS)]
-    many = calls_only(recorded(log), _IN_A_ROW + 3, 200, 700)
+    chats = map(_with_short_rules, recorded(log))
+    runs = [(calls_only(chats, 4, 500), [1, 2]) for _ in range(_RUNS)]
+    many = calls_only(map(_with_short_rules, recorded(log)), _IN_A_ROW + 4, 140)
     settings: dict[str, Any] = {"n_ctx": 8192, "n_threads": os.cpu_count(), "verbose": False}
     with contextlib.ExitStack() as stack:
         exact, moving = (
@@ -95,7 +96,9 @@ def against_cold(log: Path) -> Iterator[bool]:
                 for prompt in earlier:
                     moving.create_completion(prompt, max_tokens=1)
                 assert moving.prefix_cache.lookup(last).shift_tokens
-                reply = script.tokenize(run[ends[-1]]["content"])[:_REPLY_TOKENS]
+                reply = script.tokenize("\n".join(m["content"] for m in run[ends[-1] :]))[
+                    :_REPLY_TOKENS
+                ]
                 cold, got = (_predictions(llm, last, reply) for llm in (exact, moving))
                 divergence = (np.exp(cold) * (cold - got)).sum(axis=1)
                 scores.append(np.stack([divergence, cold.argmax(1) == got.argmax(1)]))
@@ -107,6 +110,11 @@ def against_cold(log: Path) -> Iterator[bool]:
             yield report.target(what, divergence.mean(), _MOST_DIVERGENCE[name], unit="")
     columns = ["Edit", "In a row", "Tokens predicted", "Mean KL divergence", "Same top token"]
     report.table("Moved state against cold, on SmolLM2-360M", columns, rows)
+
+
+def _with_short_rules(chat: Chat) -> Chat:
+    """So that the run takes minutes on a small CPU."""
+    return [chat[0] | {"content": chat[0]["content"][:_RULES_CHARACTERS]}, *chat[1:]]
 
 
 def _predictions(llm: llamaprefix.Llama, prompt: list[int], reply: list[int]) -> NDArray[Any]:

@@ -110,6 +110,7 @@ def _run(agent: Agent, kind: str) -> _Run:
                 command = [*(agent.later if number else agent.first), turn.question]
                 if turn.answer not in (output := _say(command, project, environment)):
                     raise RuntimeError(f"{command[0]} did not finish turn {number + 1}:\n{output}")
+                service.wait_until_idle()  # as while a person reads the answer
             first, *later = _main_requests(service)
             prompt_tokens = sum(each.usage["prompt_tokens"] for each in later if each.usage)
             return _Run(

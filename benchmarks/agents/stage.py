@@ -7,6 +7,7 @@ import json
 import socket
 import sys
 import threading
+import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -94,6 +95,10 @@ class NotingService(LocalService):
                 if isinstance(update, Said) and isinstance(last := update.events[-1], Finish):
                     served.usage = last.usage
                 yield update
+
+    def wait_until_idle(self) -> None:
+        while self.loaded.lookahead and not self.loaded.lookahead.is_done:
+            time.sleep(0.05)
 
     def prompt_of(self, query: Query) -> bytes:
         vocabulary = self.loaded.vocabulary
