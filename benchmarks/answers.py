@@ -24,8 +24,8 @@ from llamaprefix.core import splicing
 from llamaprefix.testing import smollm2
 
 _REPAIRS = (0, 16, 32)
-_VALUES, _ORDERS = 56, 12
-_CHANGED, _FOLLOWS, _ORDER = "a changed value", "what follows from it", "passages in a new order"
+_VALUES = 56
+_CHANGED, _FOLLOWS = "a changed value", "what follows from it"
 _CAPITALS = {
     "Paris": "France",
     "Rome": "Italy",
@@ -38,8 +38,6 @@ _CAPITALS = {
     "Lisbon": "Portugal",
     "Warsaw": "Poland",
 }
-_COLOURS = ("red", "blue", "green", "yellow", "black", "white", "orange", "purple")
-_BOATS = ("Heron", "Otter", "Falcon", "Marlin", "Petrel")
 _RULES = (
     "You help with travel. The customer is now in {city}. Use that place whenever a question "
     "depends on where they are. Give prices in the local currency, and times by the local clock. "
@@ -48,19 +46,13 @@ _RULES = (
     "of public holidays in that country, when shops may be closed. If they are lost, tell them how "
     "to ask for the way in the language that is spoken there. Do not guess at opening hours."
 )
-_PASSAGE = (
-    "The {boat} is a ferry that was built in {year}, and has crossed the bay ever since. She "
-    "carries {seats} passengers on two decks, and leaves the harbour every morning. Her hull is "
-    "painted {colour}. In winter she runs less often, and stays in port during a storm. Dogs "
-    "and bicycles may come aboard, and tickets are sold on the pier.\n\n"
-)
 
 
 class _Question(NamedTuple):
     kind: str
     prompt: list[int]  # it goes on from its case's `after`
     right: str
-    old: str = ""  # the answer before the edit
+    old: str  # the answer before the edit
 
 
 class _Case(NamedTuple):
@@ -69,10 +61,10 @@ class _Case(NamedTuple):
     questions: list[_Question]
 
 
-def after_an_edit() -> Iterator[bool]:
+def after_an_edit() -> None:
     model = apart(smollm2, "1.7B")
     script, rng = Script(model), random.Random(0)
-    cases = [*_changed_values(script, rng), *_orders(script, rng)]
+    cases = list(_changed_values(script, rng))
     settings: dict[str, Any] = {"n_ctx": 1024, "n_threads": os.cpu_count(), "verbose": False}
     counts: Counter[tuple[str, int, str]] = Counter()
     with contextlib.ExitStack() as stack:
@@ -98,12 +90,10 @@ def after_an_edit() -> Iterator[bool]:
                 llm.prefix_cache.forget(case.after)
     rows = [
         [kind, repaired, *(counts[kind, repaired, what] for what in ("asked", "right", "old"))]
-        for kind, repaired in itertools.product((_CHANGED, _FOLLOWS, _ORDER), _REPAIRS)
+        for kind, repaired in itertools.product((_CHANGED, _FOLLOWS), _REPAIRS)
     ]
     columns = ["Question on", "Repaired", "Right when cold", "Still right", "The old answer"]
     report.table("Answers from moved state, on SmolLM2-1.7B", columns, rows)
-    asked, right = (counts[_ORDER, splicing.REPAIRED, what] for what in ("asked", "right"))
-    yield report.target("Answers lost to an order of passages", 1 - right / asked, 0.05, unit="")
 
 
 def _changed_values(script: Script, rng: random.Random) -> Iterator[_Case]:
@@ -114,27 +104,6 @@ def _changed_values(script: Script, rng: random.Random) -> Iterator[_Case]:
         questions = [
             _Question(_CHANGED, city, new, old),
             _Question(_FOLLOWS, country, _CAPITALS[new], _CAPITALS[old]),
-        ]
-        yield _Case(_opening(script, before), _opening(script, after), questions)
-
-
-def _orders(script: Script, rng: random.Random) -> Iterator[_Case]:
-    """No order keeps the first passage first."""
-    colours = dict(zip(_BOATS, rng.sample(_COLOURS, len(_BOATS)), strict=True))
-    passages = {
-        boat: _PASSAGE.format(
-            boat=boat, colour=colour, year=rng.randrange(1950, 2020), seats=rng.randrange(80, 400)
-        )
-        for boat, colour in colours.items()
-    }
-    orders = [order for order in itertools.permutations(_BOATS) if order[0] != _BOATS[0]]
-    for order in rng.sample(orders, _ORDERS):
-        before, after = ("".join(map(passages.__getitem__, each)) for each in (_BOATS, order))
-        questions = [
-            _Question(
-                _ORDER, _asking(script, after, f"What colour is the {b}?", "She is painted"), c
-            )
-            for b, c in colours.items()
         ]
         yield _Case(_opening(script, before), _opening(script, after), questions)
 

@@ -21,7 +21,7 @@ from llamaprefix.core.stored import Blobs, Stored
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.rotation import Rotation
 
-_MOST_OWN, _MOST_OTHERS = 4, 32  # sources of one prompt
+_MOST_OWN, _MOST_OTHERS = 4, 8  # sources of one prompt
 _SAME_ENDING = 4  # chats whose prompts end alike, and are still told apart
 _FADE = 0.9  # of the measured speed, with each batch of a prefill
 

@@ -192,16 +192,32 @@ def test_a_new_turn_that_quotes_its_own_chat_stays_exact(start):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
-def test_passages_that_were_seen_or_warmed_are_moved_in_any_order(start, tmp_path, restarts):
+def test_passages_that_were_seen_or_warmed_are_moved_in_their_order(start, tmp_path, restarts):
     cache = ACROSS | {"directory": tmp_path}
     llm = start(cache=cache)
-    ask(llm, A + B + C + NEW)
+    ask(llm, A + B + C + text(7, 150) + NEW)
     llm.prefix_cache.warm(D)
     if restarts:
         llm.close()
         llm = start(cache=cache)
-    answer = spliced(llm, A + C + D + B + text(9, 30))
-    assert answer.decoded <= 30 + 3 * REPAIRED
+    assert spliced(llm, NEW + B + text(7, 150) + text(9, 30)).decoded <= 60 + REPAIRED
+    assert spliced(llm, text(8, 30) + D + text(9, 30)).decoded <= 60 + REPAIRED
+
+
+@pytest.mark.parametrize("cache", [OWN, ACROSS], ids=str)
+@pytest.mark.parametrize("order", ["CDB", "DBC", "DCB"])
+def test_passages_in_a_new_order_are_decoded_and_what_follows_them_is_moved(start, cache, order):
+    llm, history = start(cache=cache), text(7, 400)
+    ask(llm, A + B + C + D + history)
+    passages = [token for name in order for token in {"B": B, "C": C, "D": D}[name]]
+    moved = spliced(llm, A + passages + history + NEW).report.shift_tokens
+    assert moved == pytest.approx(len(history) - REPAIRED, abs=2)
+
+
+def test_a_pruned_result_that_comes_again_is_no_new_order(start):
+    llm = start()
+    ask(llm, A + B + C + D)
+    assert spliced(llm, A + NEW[:9] + C + D + NEW + B + NEW).report.shift_tokens > 280
 
 
 def test_a_stored_block_is_moved_only_as_far_as_its_chat_follows_it(start, tmp_path):
