@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from llamaprefix.cache.executor import Executor
 from llamaprefix.core import images
 from llamaprefix.core.branch import Handle
-from llamaprefix.core.grams import GRAM, GramIndex
+from llamaprefix.core.grams import GRAM, GramIndex, hashes_of
 from llamaprefix.core.plan import Demand
 from llamaprefix.core.sharing import graft_of
 from llamaprefix.core.sources import UNSTABLE, Source, likely_prompt_end
@@ -22,7 +22,8 @@ from llamaprefix.core.tokens import Tokens
 from llamaprefix.engine.rotation import Rotation
 
 _MOST_OWN, _MOST_OTHERS = 4, 8  # sources of one prompt
-_SAME_ENDING = 4  # chats whose prompts end alike, and are still told apart
+_SAME_ENDING = 64  # chats whose prompts end alike, and are still told apart
+_RECENT_TOKENS = 256  # by which that is done
 _FADE = 0.9  # of the measured speed, with each batch of a prefill
 
 
@@ -32,6 +33,10 @@ class _Finished:
 
     tip: Span
     prompt_end: int
+    recent: frozenset[int]  # hashes of the grams before that end
+
+    def is_unlike(self, hashes: set[int]) -> bool:
+        return 2 * len(self.recent & hashes) < len(self.recent)
 
 
 class Splicer:
@@ -65,7 +70,9 @@ class Splicer:
             return
         if images.has_any(tokens := tip.path_tokens()):
             return
-        tip.sealed, finished, ending = True, _Finished(tip, end), tokens[end - GRAM : end]
+        recent = hashes_of(tokens[max(0, end - _RECENT_TOKENS) : end])[::-GRAM]
+        finished, ending = _Finished(tip, end, frozenset(recent.tolist())), tokens[end - GRAM : end]
+        tip.sealed = True
         alike = itertools.chain(*self._endings.find(handle.namespace, ending))
         self._endings.add(handle.namespace, ending, [finished, *alike][:_SAME_ENDING])
         if self.across_chats:  # an approximate text must not hide an exact one
@@ -82,7 +89,7 @@ class Splicer:
         exact = max(matched(()), demand.stored.length)
         if demand.limit - exact < LEAST_GAIN or images.has_any(tokens):
             return demand
-        sources = [*self._in_memory(state, handle.namespace, tokens[max(0, exact - GRAM) :])]
+        sources = [*self._in_memory(state, handle.namespace, tokens, exact)]
         sources += map(self._on_disk, demand.stored.similar)
         splice = Splice(sources, self.across_chats, self._cost())
         keys, reach = demand.keys, exact
@@ -136,21 +143,25 @@ class Splicer:
             return 0.0
         return self.rotation.token_seconds * self._prefill_tokens / self._prefill_seconds
 
-    def _in_memory(self, state: CacheState, namespace: str, tokens: Tokens) -> Iterator[Source]:
+    def _in_memory(
+        self, state: CacheState, namespace: str, tokens: Tokens, exact: int
+    ) -> Iterator[Source]:
         """Its own chat's latest requests come first, and then those with the most of its text."""
+        hashes, tokens = set(hashes_of(tokens).tolist()), tokens[max(0, exact - GRAM) :]
         own = [each for alike in self._endings.find(namespace, tokens)[::-1] for each in alike]
         votes: Counter[_Finished] = Counter()
         for is_approximate in (False, True) if self.across_chats else ():
             votes.update(self._texts.find((namespace, is_approximate), tokens))
         others = [each for each, _ in votes.most_common(_MOST_OTHERS)]
         own = [each for each in dict.fromkeys(own) if _held(each, namespace, each.prompt_end)]
-        for each in dict.fromkeys([*own[:_MOST_OWN], *others]):
+        own = sorted(own, key=lambda each: each.is_unlike(hashes))[:_MOST_OWN]
+        for each in dict.fromkeys([*own, *others]):
             if (tip := _held(each, namespace, GRAM)) is not None:
                 tips = {state.branches[seq].tip for span in tip.ancestry() for seq in span.seqs}
                 yield Source(
                     tip.path_tokens(),
                     each.prompt_end,
-                    may_be_own=each in own[:_MOST_OWN],
+                    may_be_own=each in own,
                     first=graft_of(tip),
                     checkpoints=[s.end for s in tip.ancestry() if s.checkpoint or s in tips],
                     tip=tip,

@@ -82,7 +82,7 @@ class MirroredEngine(LlamaEngine):
         super().__init__(ctx, params)
         self.mirror = mirror
         self._pool = LlamaEngine(ctx, params)  # the same context, with no regard for the mirror
-        self._window = api.llama_model_n_swa(self._model)
+        self._window = self.kind.window_size if self.kind else 0
         self._copies: dict[int, _Copy] = {}  # by the pool's sequence
         self._n_decodes = 0
         self._recent: dict[int, tuple[int, int]] = {}  # a sequence's last decode, and its tokens
@@ -136,11 +136,14 @@ class MirroredEngine(LlamaEngine):
         return self.mirror.end(copy.stream) if copy else self._pool.end(seq)
 
     def lowest(self, seq: int) -> int:
-        """A copy keeps only the last window, and may be made at any time."""
-        if (copy := self._copies.get(seq)) is None:
-            return self._pool.lowest(seq)
-        lowest = self.mirror.lowest(copy.stream)
-        return max(lowest, self.end(seq) - self._window) if self._window else lowest
+        """Only what the next token attends to is certain to stay.
+
+        A copy may be made or written back at any time, even between a plan and its fork. That
+        keeps one window, and takes its cells from whatever other windows have left behind.
+        """
+        copy = self._copies.get(seq)
+        lowest = self.mirror.lowest(copy.stream) if copy else self._pool.lowest(seq)
+        return max(lowest, self.end(seq) - self._window + 1) if self._window else lowest
 
     def clear(self) -> None:
         self._copies.clear()

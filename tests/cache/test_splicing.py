@@ -186,6 +186,14 @@ def test_another_chat_s_text_is_moved_only_across_chats(start):
         assert (answer.report.shift_tokens > 380) == is_moved
 
 
+def test_a_chat_is_found_among_many_that_asked_the_same(start):
+    llm, question = start(), text(5, 60)
+    tokens = ask(llm, A + B + question).tokens
+    for seed in range(10, 30):
+        llm(text(seed, 200) + question, max_tokens=1)
+    assert spliced(llm, NEW + tokens + question).report.shift_tokens > len(A + B)
+
+
 def test_a_new_turn_that_quotes_its_own_chat_stays_exact(start):
     llm = start()
     assert ask(llm, ask(llm, A + B + C).tokens + NEW + B).decoded == len(NEW + B) + 1
@@ -275,6 +283,7 @@ def test_a_deletion_stops_the_moves_of_a_request_that_has_begun(load):
 
 
 @pytest.mark.heals
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["neighbours", "lfm2", "a window"])
 def test_a_fault_at_any_call_of_a_splice_leaves_no_wrong_state(start, name):
     llm = start(name)

@@ -550,6 +550,7 @@ def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, nam
     ("kind", "shift"),
     [("dense", False), ("dense", True), ("swa", False), ("hybrid", False), ("qwen35", False)],
 )
+@pytest.mark.sweep
 def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
     costing(monkeypatch, further_token=0.02)
     for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 2), ("_LEAST_FILL", 0)):

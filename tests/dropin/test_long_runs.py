@@ -77,12 +77,12 @@ def test_a_chat_with_a_long_run_is_answered(tmp_path, name):
             llm.create_chat_completion([user(run * 100_000 + ".")])
 
 
-def test_beside_an_image_a_long_run_is_refused(tmp_path):
+def test_beside_an_image_a_long_run_is_refused_only_for_its_length(tmp_path):
     model, projector = tiny_vision_model()
     model = with_pre_tokenizer(model, "tekken", tmp_path)
     llm = Llama(model, chat_handler=ChatHandler(projector), **QUIET)
     image = {"type": "image_url", "image_url": picture(0)}
-    with pytest.raises(PromptError, match="in a row"):
+    with pytest.raises(PromptError, match="exceed context window"):
         llm.create_chat_completion([user([image, {"type": "text", "text": "a" * 100_000}])])
 
 

@@ -196,6 +196,16 @@ def test_long_drafts_that_are_rejected_leave_every_window_whole(served, n_chats)
         assert np.abs(row[0] - cold(llm, texts[seq])[301]).max() <= TOLERANCE
 
 
+def test_writing_a_copy_back_takes_no_window_cell_that_a_plan_may_count_on(served):
+    engine, tokens = engine_of(served("swa")), np.array(text(1, 60), np.int32)
+    engine.decode([Run(1, 0, tokens[:10], 0, stays_in_pool=True)])
+    engine.decode([Run(0, 0, tokens, 0, stays_in_pool=True)])
+    engine.decode_in_mirror([Run(1, 10, tokens[10:], 0)])
+    promised = engine.lowest(0)
+    engine.hand_over()
+    assert 0 < engine._pool.lowest(0) <= promised
+
+
 @pytest.mark.parametrize("length", range(200, 232, 4))
 def test_a_drafted_reply_may_fill_the_context(served, monkeypatch, length):
     costing(monkeypatch, further_token=0.001)

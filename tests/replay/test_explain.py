@@ -76,8 +76,9 @@ def test_logged_replies_count_as_cached(explain):
         for chat in transcripts()
         for end in (2, 4, 6)
     )
-    runs = (explain(whole, "--json", "--transcripts"), explain(paired, "--json"))
-    without = json.loads(explain(jsonl(requests()), "--json").stdout)["cached_tokens"]
+    options = "--json", "--no-lookahead"
+    runs = (explain(whole, *options, "--transcripts"), explain(paired, *options))
+    without = json.loads(explain(jsonl(requests()), *options).stdout)["cached_tokens"]
     assert [json.loads(run.stdout)["cached_tokens"] for run in runs] == [without + 8 * 30] * 2
     rewritten = explain(
         paired, "--json", "--no-lookahead", model=tiny_model(chat_template=THINKING)
