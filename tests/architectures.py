@@ -103,6 +103,8 @@ def shifts(path, flash, say):
     prompt, reports = opening + edit + rest[:40] + rest[41:] + edit, []
     settings = {"n_ctx": 256, "flash_attn": flash, "prefix_cache": {"shift": True}}
     with closing(Llama(path, **settings, **QUIET)) as llm:
+        if not isinstance(rotation := llm._prefix_loaded.backend.manager.splicer.rotation, str):
+            rotation.token_seconds = 0  # so that no verdict depends on timing
         request(llm, opening + rest)
         _, row = request(llm.with_cache(on_report=reports.append), prompt)
         llm.prefix_cache.check()

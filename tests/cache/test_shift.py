@@ -21,6 +21,10 @@ def shifted_by_hand(flash):
     api.llama_memory_seq_rm(memory, 0, 60, 140)
     api.llama_memory_seq_add(memory, 0, 140, -1, -80)
     llm.n_tokens = 260
+    llm.eval(NEW[:1])  # a decode carries the shift out
+    api.llama_memory_seq_rm(memory, 0, 260, -1)
+    llm.n_tokens = 260
+    llm.load_state(llm.save_state())  # this closes the gap, so attention sums in our order
     llm.eval(NEW)
     return llm.scores[279]
 
