@@ -179,7 +179,10 @@ class Traffic(RuleBasedStateMachine):
             yield
 
     def wait_for_the_loop(self):
-        until(lambda: not self.llm._prefix_loaded.backend.loop._serving.locked())
+        backend = self.llm._prefix_loaded.backend
+        if backend.model.lookahead:  # which any request that took moves has started
+            looked_ahead(self.llm)
+        until(lambda: not backend.loop._serving.locked())
 
     def advance(self, stream, steps):
         try:
