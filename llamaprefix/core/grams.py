@@ -14,17 +14,17 @@ from llamaprefix.core.tokens import Tokens
 T = TypeVar("T")
 Hashes = NDArray[np.uint64]
 
-GRAM = 16  # tokens; a power of two
+GRAM = 16  # tokens
 _MIX = 0x9E3779B97F4A7C15
 _MOST_GRAMS = 2**17  # in an index; they cover two million tokens
 
 
-def hashes_of(tokens: Tokens) -> Hashes:
+def hashes_of(tokens: Tokens, size: int = GRAM) -> Hashes:
     """Of the gram that starts at each position."""
     hashes, width = tokens.astype(np.uint64), 1
-    while width < GRAM:
-        hashes = hashes[:-width] * np.uint64(pow(_MIX, width, 2**64)) + hashes[width:]
-        width *= 2
+    while step := min(width, size - width):  # the last two halves may overlap
+        hashes = hashes[:-step] * np.uint64(pow(_MIX, width, 2**64)) + hashes[step:]
+        width += step
     return hashes
 
 

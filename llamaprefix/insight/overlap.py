@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from llamaprefix.core.grams import hashes_of
 from llamaprefix.core.tokens import Tokens
 
 GRAM = 12  # shorter repeats are chance, or a template's markup
 _SAMPLES = 16
 _LEAST_MOVED = 16  # grams
 _LONGEST_LABEL = 32  # tokens ahead of a passage, such as its number
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def likeliest(ours: Tokens, candidates: Iterable[Tokens]) -> Tokens | None:
 def overlap(ours: Tokens, theirs: Tokens) -> Overlap:
     if min(len(ours), len(theirs)) < GRAM:
         return Overlap()
-    grams, their_grams = _grams(ours), _grams(theirs)
+    grams, their_grams = hashes_of(ours, GRAM), hashes_of(theirs, GRAM)
     known, first_at = np.unique(their_grams, return_index=True)
     nearest = np.searchsorted(known, grams).clip(max=len(known) - 1)
     is_repeat = known[nearest] == grams
@@ -69,7 +69,9 @@ def is_reordered(ours: Tokens, theirs: Tokens) -> bool:
         return False
     once = []
     for tokens in (ours, theirs):  # what a text repeats has no one place
-        grams, places, counts = np.unique(_grams(tokens), return_index=True, return_counts=True)
+        grams, places, counts = np.unique(
+            hashes_of(tokens, GRAM), return_index=True, return_counts=True
+        )
         once.append((grams[counts == 1], places[counts == 1]))
     (our_grams, our_places), (their_grams, their_places) = once
     _, in_ours, in_theirs = np.intersect1d(our_grams, their_grams, return_indices=True)
@@ -79,11 +81,3 @@ def is_reordered(ours: Tokens, theirs: Tokens) -> bool:
     overtaken = np.count_nonzero(places < np.maximum.accumulate(places))
     overtaking = np.count_nonzero(places[::-1] > np.minimum.accumulate(places[::-1]))
     return bool(min(overtaken, overtaking) >= _LEAST_MOVED)
-
-
-def _grams(tokens: Tokens) -> NDArray[np.uint64]:
-    wide, count = tokens.astype(np.uint64), len(tokens) - GRAM + 1
-    hashes = np.zeros(count, np.uint64)
-    for offset in range(GRAM):
-        hashes = hashes * _MIX + wide[offset : offset + count]
-    return hashes
