@@ -35,7 +35,7 @@ KINDS = {"dense": "dense", "hybrid": "qwen35"}  # a hybrid that can take a draft
 RAM, CONNECTIONS, SHORT_LIVES, WINDOWS = "4MB", 3, 5, 24
 SHORT_SHARE, HTTP_SHARE = 0.02, 0.09  # of the operations: in all short lives; in the long one
 ADVICE = ("On the CPU", "Note:", "Serving", "llama_context", "--shared-prompt", "keeps missing")
-ADVICE += ("requests have waited",)
+ADVICE += ("requests have waited", "A request may have", "'s clients: ")
 SO_FAR = ("operations", "requests over HTTP", "generations", "replies checked against cold")
 # The most that the last third of the long life may differ from its second sixth, as a factor.
 LEVEL = {
