@@ -150,7 +150,7 @@ def _in_cells(report: Report, tokens: Tokens) -> Report:
 def _report(plan: Plan, prompt: Prompt, parted_from: list[Tokens], reader: Reader) -> Report:
     demand = plan.demand
     length = len(demand.tokens)
-    matched = max(plan.match.length, demand.stored.length)
+    matched = plan.matched
     held = min(plan.held, plan.reused)
     parted_from = parted_from[:_TOKENS_AFTER] if 0 < matched < length else []
     other_way = np.concatenate([NO_TOKENS, *parted_from])[:_TOKENS_AFTER]

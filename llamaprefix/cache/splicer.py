@@ -79,7 +79,10 @@ class Splicer:
             self._texts.add((handle.namespace, tip.approximate), tokens, finished)
 
     def widen(self, state: CacheState, handle: Handle, demand: Demand) -> Demand:
-        """Add the sources to `demand`, and the keys of its own chat's approximate branch."""
+        """Add the sources to `demand`, and the keys of its own chat's approximate branch.
+
+        After a new edit, a dense model leaves that branch, and goes on from the exact prefix.
+        """
         tokens = demand.tokens
 
         def matched(keys: tuple[int, ...]) -> int:
@@ -91,18 +94,18 @@ class Splicer:
             return demand
         sources = [*self._in_memory(state, handle.namespace, tokens, exact)]
         sources += map(self._on_disk, demand.stored.similar)
-        splice = Splice(sources, self.across_chats, self._cost())
+        splice, obstacle = Splice(sources, self.across_chats, self._cost()), self._obstacle(handle)
+        may_refresh = not (obstacle or state.pool.memory.needs_checkpoints)
         keys, reach = demand.keys, exact
         for source in sources:
             path = source.tip.ancestry() if source.tip and source.may_be_own else ()
             own = tuple(span.key for span in path if span.key < 0)
-            if (
-                own
-                and matched(own) > reach
-                and reach_as_own_chat(source, tokens) - exact >= LEAST_GAIN
-            ):
-                keys, reach = own, matched(own)
-        return replace(demand, keys=keys, splice=splice, cannot_shift=self._obstacle(handle))
+            length = matched(own) if own else 0
+            if length <= reach or (may_refresh and exact + GRAM <= length < source.prompt_end):
+                continue
+            if reach_as_own_chat(source, tokens) - exact >= LEAST_GAIN:
+                keys, reach = own, length
+        return replace(demand, keys=keys, splice=splice, cannot_shift=obstacle)
 
     def move(self, executor: Executor, handle: Handle, moved: MoveState, tokens: Tokens) -> None:
         """Add the moved cells to the handle's branch, which ends where they start.

@@ -120,6 +120,11 @@ class Plan:
         return is_taken or any(swap_out.branch in reserved for swap_out in self.swap_outs)
 
     @property
+    def matched(self) -> int:
+        """The longest prefix in any tier, whether or not it can be resumed from."""
+        return max(self.match.length, self.demand.stored.length)
+
+    @property
     def pieces(self) -> list[Piece]:
         """What it reads from disk."""
         moved = (piece for move in self.moves for piece in move.pieces)

@@ -91,9 +91,8 @@ class Planner:
         demand = plan.demand
         if demand.splice is None:
             return plan
-        matched = max(plan.match.length, demand.stored.length)
         memory = Dense() if demand.cannot_shift else self.state.pool.memory
-        moves = demand.splice.moves(demand.tokens, matched, demand.limit, memory)
+        moves = demand.splice.moves(demand.tokens, plan.matched, demand.limit, memory)
         if demand.cannot_shift:
             return replace(plan, misses_moves=bool(moves))
         return replace(plan, moves=moves)

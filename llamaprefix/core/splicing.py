@@ -24,6 +24,7 @@ from llamaprefix.core.tokens import Tokens, common_prefix
 
 LEAST_GAIN = 48  # tokens; less may be chance, and isn't worth an approximate answer
 REPAIRED = 16  # unchanged tokens that are decoded after an edit, and so see it
+REFRESHED = 64  # tokens that earlier edits left approximate, and that each new edit decodes again
 _LEAST_MOVE = 16  # a shorter one saves less than cutting the prefill in two costs
 _DECODED_TAIL = 16  # of a prompt, so that its last tokens see every edit
 _PASSAGE = 64  # a shorter run of another chat, or out of order, may be only a set phrase
@@ -90,7 +91,11 @@ class Splice:
         runs = max(filter(None, chosen), key=lambda runs: _worth(runs, start), default=[])
         moves = []
         for n, run in enumerate(runs):
-            first = run.start + _repaired(runs[n - 1], run, memory) if n else run.source.first
+            if n:
+                first = run.start + _repaired(runs[n - 1], run, memory)
+            else:  # the exact prefix grows with each edit, so that their errors don't pile up
+                is_stale = run.source.may_be_own and not run.source.is_exact
+                first = max(run.source.first, start + REFRESHED * is_stale)
             first, stop = max(start, first), min(run.stop, limit)
             if stop - first >= _LEAST_MOVE:
                 moves.append(run.part(first, stop))

@@ -13,7 +13,7 @@ import pytest
 
 from llamaprefix import Llama
 from llamaprefix.cache import splicer
-from llamaprefix.core.splicing import REPAIRED
+from llamaprefix.core.splicing import REFRESHED, REPAIRED
 from llamaprefix.testing import tiny_model
 from tests.serve.scripted import routes
 from tests.support import (
@@ -110,10 +110,11 @@ def test_random_edits_equal_cold_from_every_tier(start, tmp_path, flash, name, t
         count = rng.randint(1, 3)
         tokens, new = edited(rng, tokens, count)
         answer = spliced(llm, tokens + text(20 + turn, 20))
+        refreshed = REFRESHED + REPAIRED if turn else 0
         before_the_edit = answer.report.matched_tokens - (
             answer.cached - answer.report.shift_tokens
         )
-        assert answer.decoded <= before_the_edit + new + count * REPAIRED + 21
+        assert answer.decoded <= before_the_edit + new + count * REPAIRED + refreshed + 21
         tokens = answer.tokens
 
 
@@ -174,6 +175,21 @@ def test_a_moved_window_never_serves_the_exact_prefix_before_it(load, swa_full):
     assert Answer(llm, A + B + NEW + C[:40] + text(9, 5) + tokens[270:] + NEW).report.shift_tokens
     for length in (246, 230, 100):
         ask(llm, (A + B + NEW)[:length] + text(8, 5))
+
+
+def test_pruning_again_and_again_leaves_only_the_latest_steps_approximate(start):
+    llm, calls = start(n_ctx=2048), [text(10 + n, 50) for n in range(12)]
+
+    def chat(steps):
+        results = (text(30 + n, 100) if n >= steps - 2 else list(b"[gone]") for n in range(steps))
+        return A + [token for pair in zip(calls, results, strict=False) for token in sum(pair, [])]
+
+    ask(llm, chat(2))
+    for steps in range(3, 13):
+        answer = spliced(llm, chat(steps))
+        assert answer.decoded <= 150 + 50 + 6 + REPAIRED
+    settled = chat(12)[: -2 * 150]
+    assert ask(llm, settled + NEW).decoded == len(NEW)
 
 
 def test_another_chat_s_text_is_moved_only_across_chats(start):
