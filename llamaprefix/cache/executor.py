@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ParamSpec
 
 from llamaprefix.cache.decoding import Decoding, NextTokens
@@ -33,6 +34,7 @@ log = logging.getLogger("llamaprefix")
 P = ParamSpec("P")
 
 _SHORT_TAIL = 64
+_MOST_JOINED = 256 * 2**20  # bytes of blocks that are copied together on their way to a GPU
 DEFRAG_CELLS = 16  # that a sequence gains between two defragmentations
 _MOST_DEFRAG_CELLS = 96  # they may include a short turn; this bounds the memory of a move
 
@@ -67,8 +69,8 @@ class Executor:
         for swap_out in plan.swap_outs:
             self.swap_out(swap_out.branch)
         branch = self._start(plan.start, handle)
-        for step in plan.steps:
-            self._step(step, branch, handle, plan.demand.tokens, blobs)
+        for steps in _transfers(plan.steps, blobs) if self.engine.is_offloaded else [plan.steps]:
+            self._steps(steps, branch, handle, plan.demand.tokens, blobs)
         self.unlock()
         if self.memory.needs_checkpoints:
             self.note_window(branch)
@@ -331,6 +333,35 @@ class Executor:
                     self.state.truncate(branch, length)
                 return branch
 
+    def _steps(
+        self, steps: Sequence[Step], branch: Branch, handle: Handle, tokens: Tokens, blobs: Blobs
+    ) -> None:
+        if self.engine.is_offloaded and len(steps) > 1:
+            try:
+                self._restore_together(steps, branch, handle, tokens, blobs)
+                return
+            except StateError:  # one by one, the block that is at fault shows
+                self.engine.reset_scratch()
+        for step in steps:
+            self._step(step, branch, handle, tokens, blobs)
+
+    def _restore_together(
+        self, steps: Sequence[Step], branch: Branch, handle: Handle, tokens: Tokens, blobs: Blobs
+    ) -> None:
+        held = max((step.stop for step in steps if isinstance(step, Restore)), default=0)
+        path = self._locked_path() if held else None
+        blocks, stop = [], branch.length
+        for step in steps:
+            assert isinstance(step, Restore | Fetch)
+            stop = step.stop if isinstance(step, Restore) else stop + len(step.tokens)
+            blocks.append((_block_of(step, blobs), images.position(tokens, stop)))
+        self.engine.restore_blocks(branch.seq, blocks)
+        if path is not None:
+            self.state.restore(branch, path, held)
+        for step in steps:
+            if isinstance(step, Fetch):
+                self.state.append(branch, handle, step.tokens)
+
     def _step(
         self, step: Step, branch: Branch, handle: Handle, tokens: Tokens, blobs: Blobs
     ) -> None:
@@ -365,9 +396,7 @@ class Executor:
 
     def _restore(self, branch: Branch, block: Block, stop: int, end: int) -> None:
         """`end` is the position of index `stop`."""
-        path = self.locked
-        if path is None or path.removed:
-            raise StateError("part of the prefix found no room in RAM on its way out")
+        path = self._locked_path()
         try:
             self.engine.restore_block(branch.seq, block.blob, end)
         except StateError:
@@ -376,3 +405,27 @@ class Executor:
                     self.tree.drop_block(span)
             raise
         self.state.restore(branch, path, stop)
+
+    def _locked_path(self) -> Span:
+        if self.locked is None or self.locked.removed:
+            raise StateError("part of the prefix found no room in RAM on its way out")
+        return self.locked
+
+
+def _transfers(steps: Sequence[Step], blobs: Blobs) -> Iterator[list[Step]]:
+    """The steps in groups: blocks that follow each other go together, and all else alone."""
+    group: list[Step] = []
+    size = 0.0
+    for step in steps:
+        is_block = isinstance(step, Restore) or (isinstance(step, Fetch) and len(step.tokens))
+        more = _block_of(step, blobs).nbytes if is_block else math.inf  # type: ignore[arg-type]
+        if group and size + more > _MOST_JOINED:
+            yield group
+            group, size = [], 0
+        group.append(step)
+        size += more
+    yield group
+
+
+def _block_of(step: Restore | Fetch, blobs: Blobs) -> Blob:
+    return step.block.blob if isinstance(step, Restore) else blobs[step.piece]

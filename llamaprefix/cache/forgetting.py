@@ -15,6 +15,7 @@ from llamaprefix.core.span import Span
 from llamaprefix.core.targets import Overlap, Target
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.store import deletion
+from llamaprefix.store.ledger import NAMESPACE, TENANT, subjects_of
 
 
 def forget(manager: KVCacheManager, namespace: str, target: Target) -> int:
@@ -64,9 +65,8 @@ def clear_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
 
     def from_memory(executor: Executor) -> int:
         manager.deletions.note_tenant(tenant)
-        known = {*executor.tree.tops(), *(pinned.namespace for pinned in manager.pins.all())}
-        known.update(manager.history.namespaces() if manager.history else ())
-        return _from_memory(manager, {*filter(is_its, known), f"{tenant}/"}, _everything, {})
+        namespaces = {*filter(is_its, _namespaces(manager)), f"{tenant}/"}
+        return _from_memory(manager, namespaces, _everything, {})
 
     removed = manager.change(from_memory)
     if manager.writer is None:
@@ -74,6 +74,25 @@ def clear_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
     with manager.writer.paused(is_its) as disk:
         stored, unknown = deletion.clear_tenant(disk.directory, tenant)
     return max(removed, stored), unknown
+
+
+def clear_subjects(manager: KVCacheManager, subjects: set[bytes]) -> None:
+    """Remove the namespaces and tenants that a ledger names by their hashes."""
+
+    def is_named(namespace: str) -> bool:
+        return not subjects.isdisjoint(subjects_of(namespace))
+
+    def from_memory(executor: Executor) -> None:
+        manager.deletions.note_all()
+        _from_memory(manager, set(filter(is_named, _namespaces(manager))), _everything, {})
+
+    manager.change(from_memory)
+    if manager.writer is not None:
+        with manager.writer.paused(is_named) as disk:
+            deletion.clear_by_name(
+                disk.directory,
+                lambda name, owner: NAMESPACE + name in subjects or TENANT + owner in subjects,
+            )
 
 
 def clear_all(manager: KVCacheManager) -> None:
@@ -89,6 +108,13 @@ def clear_all(manager: KVCacheManager) -> None:
     if manager.writer is not None:
         with manager.writer.paused() as disk:
             disk.clear()
+
+
+def _namespaces(manager: KVCacheManager) -> set[str]:
+    """All that have anything in memory."""
+    drafted_from = manager.history.namespaces() if manager.history else ()
+    pinned = (each.namespace for each in manager.pins.all())
+    return {*manager.executor.tree.tops(), *pinned, *drafted_from}
 
 
 def _everything(path: Tokens) -> Overlap:

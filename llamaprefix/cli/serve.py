@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -21,6 +22,7 @@ from llamaprefix.cli.options import MODEL_HELP, ApiKeys, KeyType, Tenants
 from llamaprefix.cli.output import failing_as, needing_extra, notes, printable
 from llamaprefix.cli.prompt_files import read_entries, read_object, read_template
 from llamaprefix.config import as_config, parse_size
+from llamaprefix.engine import devices
 from llamaprefix.model.sizing import AGENT_CONTEXT
 from llamaprefix.serve.protocols.bodies import Sampling
 from llamaprefix.serve.query import Query
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
 
 
 _DEFAULTS = "Defaults for requests"
+_LINGER_SECONDS = 5  # after a device is lost, for errors to go out and health checks to see it
 
 
 def _option(panel: str, meaning: str | None = None, **settings: Any) -> Any:
@@ -73,7 +76,7 @@ def serve(
         int | None, _option("Model", "Default: by the cores.", min=1, max=512)
     ] = None,
     n_batch: Annotated[int | None, _option("Model", "Default: by the device.", min=1)] = None,
-    n_gpu_layers: Annotated[int | None, _option("Model", "Default: all.", min=-1)] = None,
+    n_gpu_layers: Annotated[int | None, _option("Model", "Default: all that fit.", min=-1)] = None,
     flash_attn: Annotated[bool | None, _option("Model", "Default: yes.")] = None,
     swa_full: Annotated[
         bool | None, _option("Model", "Keep a sliding window's old cells. Default: no.")
@@ -232,6 +235,7 @@ def _greet(service: Service, listener: socket.socket, *, has_keys: bool) -> None
     n_ctx = asyncio.run(service.n_ctx())
     limit = f"A request may have {n_ctx:,} tokens with its reply; --n-ctx sets that."
     lines = [
+        *dict.fromkeys(asyncio.run(service.settings())),
         limit + " Coding agents need more." * (n_ctx < AGENT_CONTEXT // 2),
         f"For OpenAI's clients:    export OPENAI_BASE_URL={url}/v1 OPENAI_API_KEY={key}",
         f"For Anthropic's clients: export ANTHROPIC_BASE_URL={url} ANTHROPIC_AUTH_TOKEN={key}",
@@ -260,7 +264,14 @@ def _in_process(stack: ExitStack, settings: Settings) -> Service:
     from llamaprefix.serve.service import LocalService
 
     model = stack.enter_context(closing(settings.load()))
-    notes.print(str(model.settings), soft_wrap=True)
+
+    def tell_and_linger(cause: str) -> None:
+        logging.getLogger("llamaprefix").error("llama.cpp is ending the process: %s", cause)
+        model.note_abort("the server's device has failed, and it is stopping")
+        time.sleep(_LINGER_SECONDS)
+
+    if model.settings.gpu_layers:
+        devices.before_abort(tell_and_linger)
     return LocalService(model, settings)
 
 
@@ -274,6 +285,11 @@ def _on_ray(
     cpus = replicas * (settings.llama["n_threads"] or 1)
     stack.enter_context(cluster.local_or_joined(address, cpus, replicas * gpus))
     signal.signal(signal.SIGTERM, on_signal)  # Ray has set its own
+    if not gpus and (unused := cluster.count_gpus()):
+        cure = "--gpus-per-replica gives them a share"
+        notes.print(
+            f"Note: the replicas use none of Ray's {unused:g} GPUs. {cure}.", soft_wrap=True
+        )
     return stack.enter_context(cluster.deployed(settings, replicas, gpus))
 
 

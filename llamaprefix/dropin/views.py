@@ -76,8 +76,11 @@ class Views(CallAttributes):
 
     def __getstate__(self) -> dict[str, Any]:
         options = self._prefix_frames.latest.options
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        if self._prefix_is_fitted:  # to be fitted again, wherever it is loaded
+            del state["n_gpu_layers"]
         return {
-            **super().__getstate__(),  # type: ignore[no-untyped-call]
+            **state,
             "prefix_cache": self._prefix_config or False,
             "with_cache": {
                 name: getattr(options, name) for name in ("namespace", "reuse", "store")

@@ -17,8 +17,10 @@ from llamaprefix.core.state import Pool
 from llamaprefix.engine import layout
 from llamaprefix.engine.batch import BatchBuffer, Run, pointer
 from llamaprefix.engine.kinds import recognise
+from llamaprefix.engine.log import device_failures
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.protocol import Logits, Room
+from llamaprefix.engine.saved import joined
 from llamaprefix.engine.signature import Signature
 from llamaprefix.engine.watch import ContextWatch
 from llamaprefix.errors import EngineError, StateError
@@ -28,6 +30,7 @@ NO_ROWS: Logits = np.empty((0, 0), np.float32)
 TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
 
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_COMPUTE_FAILED = -3  # of llama_decode
 _LEAST_BEARABLE, _BEARABLE_SHARE = 256, 8
 
 
@@ -44,6 +47,8 @@ class LlamaEngine:
     """
 
     signature: Signature  # the proof at load sets it
+    is_offloaded = False  # the loader sets it, if any layer is on a GPU
+    failure: str | None = None  # of the device, until a decode succeeds again
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         self._ctx = ctx
@@ -69,7 +74,7 @@ class LlamaEngine:
         self._batch = BatchBuffer(self.n_batch)
         self._keeps_snapshots = api.llama_n_rs_seq(ctx) > 0
 
-    def pool(self, *, one_branch: bool, idle_cells_are_free: bool, is_on_cpu: bool = False) -> Pool:
+    def pool(self, *, one_branch: bool, idle_cells_are_free: bool) -> Pool:
         """What the planner may use."""
         memory = self.kind
         assert memory is not None
@@ -79,7 +84,7 @@ class LlamaEngine:
             branches=1 if one_branch else self._n_sequences,
             idle_cells_cost=memory.has_cells and not idle_cells_are_free,
             rollback=self.n_batch if memory.rewinds else api.llama_n_rs_seq(self._ctx),
-            defragments=isinstance(memory, Dense) and idle_cells_are_free and is_on_cpu,
+            defragments=isinstance(memory, Dense) and idle_cells_are_free and not self.is_offloaded,
             bearable_cells=self._bearable_cells(),
         )
 
@@ -95,17 +100,23 @@ class LlamaEngine:
             assert run.rows <= len(run.tokens) == count and 0 <= run.seq < self._n_sequences
             batch, ends[run.seq] = self._batch.put(index * count, *run[:4]), (index + 1) * count
         self.decoded += batch.n_tokens
+        if self.is_offloaded:
+            device_failures.listen()
         if code := api.llama_decode(self._ctx, batch):
+            if code == _COMPUTE_FAILED:
+                self.failure = self.failure or "the device failed to compute a batch"
             raise EngineError(f"llama_decode returned {code}")
-        api.llama_synchronize(self._ctx)  # on a GPU the work has only been launched
+        self._synchronize()
         if len(runs) == 1:
             return [self._logits(count - runs[0].rows, runs[0].rows)]
         return [self._logits(ends[run.seq] - run.rows, run.rows) for run in runs]
 
     def decode_image(self, seq: int, position: int, image: Image) -> None:
         self.decoded += image.n_cells
+        if self.is_offloaded:
+            device_failures.listen()
         image.decode(self._ctx, seq, position, self.n_batch)
-        api.llama_synchronize(self._ctx)
+        self._synchronize()
 
     def use_one_thread(self) -> None:
         api.llama_set_n_threads(self._ctx, 1, 1)
@@ -207,6 +218,11 @@ class LlamaEngine:
             self._write(self._scratch, blob, _WHOLE)
             self._take_scratch(seq, stop)
 
+    def restore_blocks(self, seq: int, blocks: Sequence[tuple[Blob, int]]) -> None:
+        """As `restore_block` for each in turn, but with one transfer for each layer's tensor."""
+        if self._has_attention:
+            self.restore_block(seq, joined(blocks), blocks[-1][1])
+
     def save_checkpoint(self, seq: int, room: Room) -> Blob | None:
         size = self._size(seq, _PARTIAL)
         return self._read(seq, _PARTIAL, size) if room(size) else None
@@ -228,6 +244,13 @@ class LlamaEngine:
     def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
         """The engine's own cell table, if it has full attention. This copies all its state."""
         return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
+
+    def _synchronize(self) -> None:
+        """On a GPU a decode has only been launched, and may fail yet."""
+        api.llama_synchronize(self._ctx)
+        self.failure = device_failures.heard() if self.is_offloaded else None
+        if self.failure:
+            raise EngineError(f"the device failed: {self.failure}")
 
     def _logits(self, index: int, rows: int) -> Logits:
         if rows == 0:

@@ -26,6 +26,8 @@ class NullEngine:
     """It serves one branch at a time, and never shifts."""
 
     signature: Signature
+    is_offloaded = False
+    failure: str | None = None
 
     def __init__(self, costs: Costs, window: int = 0) -> None:
         self.n_vocab = self.n_batch = 2**31
@@ -80,5 +82,5 @@ class NullEngine:
         raise NotImplementedError("one branch of text, with no other code, never needs this")
 
     decode_image = is_mirrored = attention_cells = fork = own_window = _needs_a_model
-    seq_rm = save_sequence = load_sequence = _needs_a_model
+    seq_rm = restore_blocks = save_sequence = load_sequence = _needs_a_model
     hand_over = watch = probe = last_logits = _needs_a_model

@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 
 from llamaprefix import forking
 from llamaprefix.core import images
-from llamaprefix.engine import openmp, upstream
+from llamaprefix.engine import log, openmp
 from llamaprefix.engine.batch import pointer
 from llamaprefix.engine.runs import LONGEST_RUN, LONGEST_SPACE, Runs
 from llamaprefix.errors import ConfigError, EngineError, PromptError
@@ -226,7 +226,5 @@ class Image:
 
 def quiet_like_llama(mtmd: Any) -> None:
     """Left alone, the library prints a line for every batch, whatever `verbose` says."""
-    callback, data = api.llama_log_callback(), ctypes.c_void_p()
-    with upstream.log_lock:
-        api.llama_log_get(ctypes.byref(callback), ctypes.byref(data))
-    mtmd.mtmd_helper_log_set(callback, data)
+    with log.lock:
+        mtmd.mtmd_helper_log_set(*log.current_callback())

@@ -8,10 +8,10 @@ RoPE, base or scaling, and are then proved on other tokens.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import time
 from collections.abc import Iterator
+from ctypes import c_int64, c_void_p
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from llamaprefix.core.span import BLOCK_TOKENS, Blob
 from llamaprefix.engine.batch import pointer
 from llamaprefix.engine.saved import Layer, SavedState, Section
-from llamaprefix.engine.upstream import ggml_library
+from llamaprefix.engine.upstream import ggml
 from llamaprefix.errors import StateError
 
 Floats = NDArray[np.float32]
@@ -187,8 +187,8 @@ def _converted(rows: NDArray[Any], source: str, target: str, dtype: Any) -> NDAr
     if source == target:
         return np.array(rows.view(dtype))
     converted = np.empty(rows.shape, dtype)
-    convert = getattr(ggml_library("ggml-base"), f"ggml_{source}_to_{target}_row")
-    convert(pointer(rows), pointer(converted), ctypes.c_int64(rows.size))
+    convert = ggml(f"ggml_{source}_to_{target}_row", None, c_void_p, c_void_p, c_int64)
+    convert(pointer(rows), pointer(converted), rows.size)
     return converted
 
 

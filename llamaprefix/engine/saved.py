@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -51,13 +51,6 @@ class Section:
         section = Section(self.cells[kept], cut(self.keys), cut(self.values), self.rotations)
         return section if len(kept) else None
 
-    def parts(self, is_transposed: bool) -> Iterator[bytes | NDArray[Any]]:
-        yield from (self.cells, struct.pack("=II", is_transposed, len(self.keys)), self.rotations)
-        for kind, rows in (*self.keys, *(() if is_transposed else self.values)):
-            yield from (_BY_CELL.pack(kind, rows[0].nbytes), rows)
-        for kind, rows in self.values if is_transposed else ():
-            yield from (_BY_DIMENSION.pack(kind, rows.itemsize, rows.shape[1]), rows.T)
-
 
 @dataclass(frozen=True)
 class SavedState:
@@ -83,12 +76,7 @@ class SavedState:
         raise StateError("the saved state has an unknown layout")
 
     def to_blob(self, *, is_transposed: bool, streams: int = 1) -> Blob:
-        parts: list[bytes | NDArray[Any]] = [self.header]
-        for section in self.sections:
-            count = len(section.cells) if section else 0
-            parts.append(struct.pack(f"={1 + streams}I", streams, *[0] * (streams - 1), count))
-            parts += section.parts(is_transposed) if section else ()
-        return _joined([*parts, self.recurrent])
+        return _written([self], is_transposed, streams)
 
 
 _HAS_VALUES = list(itertools.product((True, False), repeat=2))  # for each section with cells
@@ -110,6 +98,23 @@ def first_cells(block: Blob, count: int, total: int) -> Blob:
         raise StateError("the saved block has other state than that of its tokens")
     sections = [each and each.only(np.argsort(each.positions)[:count]) for each in state.sections]
     return replace(state, sections=sections).to_blob(is_transposed=state.is_transposed)
+
+
+def joined(blocks: Sequence[tuple[Blob, int]]) -> Blob:
+    """One block that has, of each of them, the cells below the position that goes with it."""
+
+    def below(section: Section, stop: int) -> Section | None:
+        is_kept = section.positions < stop
+        return section if is_kept.all() else section.only(np.flatnonzero(is_kept))
+
+    states = []
+    for block, stop in blocks:
+        state = SavedState.read(block)
+        states.append(replace(state, sections=[s and below(s, stop) for s in state.sections]))
+    try:
+        return _written(states, states[0].is_transposed, streams=1)
+    except ValueError as error:
+        raise StateError("the saved blocks are not of one shape") from error
 
 
 class _Reader:
@@ -177,7 +182,34 @@ class _Reader:
         return taken
 
 
-def _joined(parts: list[bytes | NDArray[Any]]) -> Blob:
+def _written(states: list[SavedState], is_transposed: bool, streams: int) -> Blob:
+    """The cells of all of them, with the first one's header and recurrent state."""
+    parts: list[bytes | NDArray[Any]] = [states[0].header]
+    for each in zip(*(state.sections for state in states), strict=True):
+        sections = [section for section in each if section]
+        count = sum(len(section.cells) for section in sections)
+        parts.append(struct.pack(f"={1 + streams}I", streams, *[0] * (streams - 1), count))
+        parts += _section_parts(sections, is_transposed) if sections else ()
+    return _concatenated([*parts, states[0].recurrent])
+
+
+def _section_parts(sections: list[Section], is_transposed: bool) -> Iterator[bytes | NDArray[Any]]:
+    first = sections[0]
+    yield from (section.cells for section in sections)
+    yield from (struct.pack("=II", is_transposed, len(first.keys)), first.rotations)
+    layers = zip(*([*section.keys, *section.values] for section in sections), strict=True)
+    for number, same in enumerate(layers):
+        (kind, rows), pieces = same[0], [layer.rows for layer in same]
+        if any(layer.kind != kind or layer.rows.shape[1] != rows.shape[1] for layer in same):
+            raise ValueError("not the same layer")
+        if is_transposed and number >= len(first.keys):
+            yield _BY_DIMENSION.pack(kind, rows.itemsize, rows.shape[1])
+            yield np.hstack([each.T for each in pieces]) if len(pieces) > 1 else rows.T
+        else:
+            yield from (_BY_CELL.pack(kind, rows[0].nbytes), *pieces)
+
+
+def _concatenated(parts: list[bytes | NDArray[Any]]) -> Blob:
     arrays = [np.frombuffer(part, np.uint8) if isinstance(part, bytes) else part for part in parts]
     blob, start = np.empty(sum(array.nbytes for array in arrays), np.uint8), 0
     for array in arrays:

@@ -5,11 +5,11 @@ To support a new release: run the tests and `scripts/architectures` on it, and a
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import logging
-from collections.abc import Iterator
+import sys
+from typing import Any
 
 import llama_cpp
 from llama_cpp import llama_cpp as api
@@ -17,8 +17,6 @@ from llama_cpp._ctypes_extensions import load_shared_library
 from llama_cpp._internals import LlamaContext, LlamaModel, LlamaSampler
 from llama_cpp._utils import suppress_stdout_stderr
 from llama_cpp.llama import Llama as StockLlama
-
-from llamaprefix import forking
 
 __all__ = ["LlamaContext", "LlamaModel", "LlamaSampler", "suppress_stdout_stderr"]
 
@@ -37,16 +35,17 @@ WHOLE_SEQUENCES_ONLY = ("glm5-next", "kimi-k31", "qwen4exp")
 JINJAS_CRITERION = "Jinja2ChatFormatter.__call__.<locals>.stop_on_last_token"
 
 library = api._lib  # for the C functions that have no binding
-_KV_ROWS = b"Flash Attention over K/V rows enabled"
-POOL_PAST_TRAINING = b"possible training context overflow"
-VALUES_PADDED = b"FA is not enabled - padding V cache"
-log_lock = forking.fork_safe_lock()
 
 
 @functools.cache
-def ggml_library(name: str) -> ctypes.CDLL:
-    loaded: ctypes.CDLL = load_shared_library(name, api._base_path)
-    return loaded
+def ggml(name: str, result: Any = None, *parameters: Any, part: str = "ggml-base") -> Any:
+    """A function of the ggml that libllama uses. `part` is the library that has it.
+
+    A wheel has each library under several names, as copies, and each copy would have a registry
+    of devices of its own. So the name is looked up through libllama, which Windows alone can't do.
+    """
+    owner = load_shared_library(part, api._base_path) if sys.platform == "win32" else library
+    return ctypes.CFUNCTYPE(result, *parameters)((name, owner))
 
 
 @functools.cache
@@ -56,30 +55,3 @@ def missing_names() -> list[str]:
         message = "llama-cpp-python %s has not been tested with llamaprefix; %s have"
         log.warning(message, llama_cpp.__version__, " and ".join(TESTED))
     return sorted(PRIVATE_NAMES - {*vars(StockLlama), *StockLlama.__init__.__code__.co_names})
-
-
-class Capabilities:
-    """What llama.cpp decides as it makes a context, and tells only its log."""
-
-    def __init__(self) -> None:
-        self.idle_cells_are_free = False  # a sequence attends over its own cells alone
-        self.untrue: set[bytes] = set()  # warnings that don't hold for the model as we run it
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Make the context inside. The log is the whole process's, so loads take turns."""
-        before, data = api.llama_log_callback(), ctypes.c_void_p()
-
-        def hear(level: int, text: bytes, _: object) -> None:
-            self.idle_cells_are_free |= _KV_ROWS in text
-            if not any(warning in text for warning in self.untrue):
-                before(level, text, data)
-
-        callback = api.llama_log_callback(hear)
-        with log_lock:
-            api.llama_log_get(ctypes.byref(before), ctypes.byref(data))
-            try:
-                api.llama_log_set(callback, data)
-                yield
-            finally:
-                api.llama_log_set(before, data)

@@ -37,6 +37,7 @@ from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
 from llamaprefix.scheduler.request import Params, Request
 from llamaprefix.store.deletion import owner_of
+from llamaprefix.store.ledger import subjects_of
 
 _PREFETCHERS = 4  # threads that read the disk and encode images for submitted requests
 
@@ -88,6 +89,7 @@ class Model:
         self.lookahead = Lookahead(loop, config.ttl) if config.lookahead else None
         self.observers: list[Observer] = []
         self._free = free
+        self._abort: str | None = None
         self._watch = Watch()
         self._prefetchers = ThreadPoolExecutor(_PREFETCHERS, "llamaprefix-prefetch")
         self._expiry = Expiry(self.manager, config.ttl, self.forget_text) if config.ttl else None
@@ -130,10 +132,22 @@ class Model:
 
     def submit(self, request: Request, sink: Sink) -> Ticket:
         """Start a request, and return without waiting for a step. Close the ticket when done."""
+        if self._abort:
+            raise ClosedError(self._abort)
         self.loop.stays = True
         ticket = Ticket(self.loop, request, sink, self._prefetchers)
         ticket.start()
         return ticket
+
+    @property
+    def failure(self) -> str | None:
+        """Why it can't decode, if its device has failed. It takes no lock."""
+        return self._abort or self.manager.engine.failure
+
+    def note_abort(self, reason: str) -> None:
+        """llama.cpp is about to end the process, so the step that is running will never return."""
+        self._abort = reason
+        self.loop.abandon(ClosedError(reason))
 
     def announce(self, report: Report) -> None:
         """Call it once for each request, when its prompt has been read."""
@@ -200,6 +214,11 @@ class Model:
         """Returns how many tokens went, and how many scopes on disk have no known owner."""
         self.forget_text(lambda namespace: owner_of(namespace) == tenant)
         return forgetting.clear_tenant(self.manager, tenant)
+
+    def clear_subjects(self, subjects: set[bytes]) -> None:
+        """For deletions that were missed, of which only a ledger's hashes are left."""
+        self.forget_text(lambda namespace: not subjects.isdisjoint(subjects_of(namespace)))
+        forgetting.clear_subjects(self.manager, subjects)
 
     def forget_text(self, is_deleted: Callable[[str], bool] = lambda _: True) -> None:
         """Let go of the text that those namespaces have outside the cache."""

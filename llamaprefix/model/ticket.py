@@ -27,7 +27,7 @@ class Ticket:
         self._workers = workers
         self._failures = 0
         request.send = self._take
-        request.arrival = time.monotonic()
+        request.arrival = time.perf_counter()
 
     def start(self) -> None:
         prefetch.look_up(self._loop.manager, self.request)

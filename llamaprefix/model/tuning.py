@@ -5,28 +5,39 @@ docs/server.md gives the reason for each setting. None of them changes which sta
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import ctypes
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from llama_cpp import llama_cpp as api
 
 from llamaprefix.config import CacheConfig, parse_size
-from llamaprefix.engine import devices, settings
-from llamaprefix.engine.kinds import classify, hyperparameter
-from llamaprefix.model.sizing import AGENT_CONTEXT, Sizes, default_context, divide
+from llamaprefix.engine import determinism, devices, settings
+from llamaprefix.engine.upstream import ggml
+from llamaprefix.model import footprint
+from llamaprefix.model.sizing import Fit, Given, Machine, fit
 
-_USUAL_CONTEXT = 8192  # a default context has the RoPE factors that one of this size has
 _BATCH_ON_CPU, _BATCH_ON_GPU = 512, 2048
-_DENSE_PARALLEL, _OTHER_PARALLEL = 32, 3
+
+
+class Share(NamedTuple):
+    """How much of a machine is one replica's."""
+
+    neighbours: int = 1  # replicas on the host, with this one
+    of_gpus: float = 1.0  # of each GPU that it sees
+
+
+WHOLE_MACHINE = Share()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chosen:
     """The settings that a model runs with, whoever chose them."""
 
-    is_offloaded: bool
+    gpu_layers: int  # with the output, as llama.cpp counts them
+    n_layers: int
+    cpu_experts: int  # layers on a GPU whose experts are not
     flash_attn: bool
     n_ctx: int
     n_threads: int
@@ -49,85 +60,82 @@ class Chosen:
         ]
         if self.mirrored:
             parts.append(f"and plain attention for up to {self.mirrored} long chats")
-        return f"On {'a GPU' if self.is_offloaded else 'the CPU'} with {', '.join(parts)}."
+        where = placement_in_words(self.gpu_layers, self.n_layers, self.cpu_experts)
+        return f"On {where} with {', '.join(parts)}."
 
 
-class Tuner:
-    """Chooses in two steps: `arguments` before the weights are loaded, and `sizes` after.
-
-    Whatever the caller has given stands. `neighbours` replicas share the host.
-    """
-
-    def __init__(self, given: Mapping[str, Any], config: CacheConfig, neighbours: int) -> None:
-        given = {name: value for name, value in given.items() if value is not None}
-        cores = max(1, devices.usable_cores() // neighbours)
-        layers = given.get("n_gpu_layers", 0 if config.deterministic else -1)
-        self._is_offloaded = is_offloaded(layers)
-        self._neighbours = neighbours
-        self._has_context = "n_ctx" in given
-        self._given = config
-        self.arguments = {
-            "n_ctx": _USUAL_CONTEXT,  # until the weights say how much fits
-            "n_threads": max(min(cores, 4), cores // 2),
-            "n_threads_batch": given.get("n_threads", cores),
-            "n_gpu_layers": layers,
-            "n_batch": _BATCH_ON_GPU if self._is_offloaded else _BATCH_ON_CPU,
-            "flash_attn": True,
-            "swa_full": config.deterministic,
-        } | given
-
-    def sizes(self, model: api.llama_model_p) -> Sizes:
-        config, memory = self._given, classify(model)
-        is_pooled = self.arguments["flash_attn"] and memory.has_cells and not config.deterministic
-        has_mirror = is_pooled and not self._is_offloaded
-        spare = int(self._spare_bytes(config, model) / _token_bytes(model))
-        n_ctx = self.arguments["n_ctx"] or api.llama_model_n_ctx_train(model)
-        if not self._has_context:
-            fitting = default_context(
-                spare, api.llama_model_n_ctx_train(model), has_mirror=has_mirror
-            )
-            if not self.arguments["flash_attn"]:  # its buffer of scores grows with the context
-                fitting = min(fitting, AGENT_CONTEXT)
-            n_ctx = _with_usual_rope(model, min(fitting, config.pool_tokens or fitting))
-        most = min(settings.most_cells(model, n_ctx), self.parallel(model) * n_ctx)
-        return divide(
-            spare,
-            n_ctx,
-            config.pool_tokens,
-            most if is_pooled else n_ctx,
-            has_mirror=has_mirror,
-            is_offloaded=self._is_offloaded,
-        )
-
-    def parallel(self, model: api.llama_model_p) -> int:
-        usual = _OTHER_PARALLEL if classify(model).needs_checkpoints else _DENSE_PARALLEL
-        return self._given.parallel or (1 if self._given.deterministic else usual)
-
-    def _spare_bytes(self, config: CacheConfig, model: api.llama_model_p) -> float:
-        """What is left beside the weights and the RAM tier."""
-        host = devices.free_host_bytes() / self._neighbours - parse_size("ram", config.ram)
-        if not self._is_offloaded:
-            host -= api.llama_model_size(model)
-        device = devices.free_device_bytes(devices.GPU) if self._is_offloaded else None
-        return float(host if device is None else device / self._neighbours)
+class Tuned(NamedTuple):
+    arguments: dict[str, Any]  # of stock's constructor
+    config: CacheConfig
+    fit: Fit
 
 
-def is_offloaded(n_gpu_layers: int) -> bool:
-    return n_gpu_layers != 0 and bool(api.llama_supports_gpu_offload())
+def tune(
+    path: str, config: CacheConfig, given: Mapping[str, Any], share: Share = WHOLE_MACHINE
+) -> Tuned:
+    """Choose all that the caller has not given. No weights are read."""
+    given = {name: value for name, value in given.items() if value is not None}
+    settings.check_sizes(given)
+    cores = max(1, devices.usable_cores() // share.neighbours)
+    arguments = {
+        "n_threads": max(min(cores, 4), cores // 2),
+        "n_threads_batch": given.get("n_threads", cores),
+        "n_gpu_layers": -1,
+        "flash_attn": True,
+        "swa_full": False,
+    } | given
+    if config.deterministic:
+        given = arguments = arguments | determinism.arguments(given)
+        config = replace(config, parallel=1)
+
+    model = footprint.measure(path, arguments, config)
+    host_bytes = devices.free_host_bytes() / share.neighbours - parse_size("ram", config.ram)
+    gpus = _usable_gpus(arguments, share.of_gpus)
+    wishes = Given(
+        n_ctx=(given["n_ctx"] or model.trained) if "n_ctx" in given else None,
+        pool=config.pool_tokens,
+        parallel=config.parallel,
+        gpu_layers=given.get("n_gpu_layers"),
+        may_mirror=not config.deterministic,
+    )
+    found = fit(Machine(host_bytes, gpus), model, wishes)
+    gpu_layers = found.placement.gpu_layers
+    arguments.setdefault("n_batch", _BATCH_ON_GPU if gpu_layers else _BATCH_ON_CPU)
+    arguments["n_ctx"] = found.n_ctx
+    if gpus and gpu_layers < found.n_layers:
+        arguments["n_gpu_layers"] = gpu_layers
+    return Tuned(arguments, replace(config, pool_tokens=found.pool, parallel=found.parallel), found)
 
 
-def _with_usual_rope(model: api.llama_model_p, n_ctx: int) -> int:
-    """LongRoPE switches its factors by the context's size, and stored state is keyed by that."""
-    if 0 < settings.original_context(model) < _USUAL_CONTEXT:
-        return max(n_ctx, _USUAL_CONTEXT)
-    return min(n_ctx, settings.most_cells(model, _USUAL_CONTEXT))
+def placement_in_words(gpu_layers: int, n_layers: int, cpu_experts: int) -> str:
+    if not gpu_layers:
+        return "the CPU"
+    exceptions = [f"{gpu_layers} of {n_layers} layers"] if gpu_layers < n_layers else []
+    exceptions += [f"the experts of {cpu_experts} layers on the CPU"] if cpu_experts else []
+    return f"a GPU ({', and '.join(exceptions)})" if exceptions else "a GPU"
 
 
-def _token_bytes(model: api.llama_model_p) -> int:
-    """About the most that a cell takes: as if every layer had full attention, in F16."""
-    stated = partial(hyperparameter, model)
-    heads = max(1, api.llama_model_n_head(model))
-    usual = api.llama_model_n_embd(model) // heads
-    sizes = (int(stated(f"attention.{each}_length") or usual) for each in ("key", "value"))
-    layers, kv_heads = api.llama_model_n_layer(model), api.llama_model_n_head_kv(model) or heads
-    return int(max(1, 2 * layers * kv_heads * sum(sizes)))
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def experts_on_cpu(layers: Sequence[int]) -> ctypes.Array[_Override]:
+    """For `tensor_buft_overrides`. It must outlive the load."""
+    pattern = rf"blk\.({'|'.join(map(str, layers))})\.{footprint.EXPERTS}"
+    on_cpu = ggml("ggml_backend_cpu_buffer_type", ctypes.c_void_p)()
+    return (_Override * 2)(_Override(pattern.encode(), on_cpu))
+
+
+def _usable_gpus(arguments: Mapping[str, Any], share: float) -> list[devices.Gpu]:
+    """Each with as much free as this replica may take, and as the caller's split lets it fill."""
+    gpus = devices.gpus()
+    free = [min(gpu.free_bytes, gpu.total_bytes * share) for gpu in gpus]
+    if arguments.get("split_mode") == api.LLAMA_SPLIT_MODE_NONE:
+        parts = [float(n == arguments.get("main_gpu", 0)) for n in range(len(gpus))]
+    else:
+        parts = [*arguments.get("tensor_split", ()), *[0] * len(gpus)][: len(gpus)]
+    parts = parts if any(parts) else free
+    whole = min((room / part for room, part in zip(free, parts, strict=True) if part), default=0)
+    return [
+        replace(gpu, free_bytes=int(whole * part)) for gpu, part in zip(gpus, parts, strict=True)
+    ]

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -30,6 +31,7 @@ QUIET_SECONDS = 0.02  # after so long without a request's step, lookahead may ha
 _POLL_SECONDS = 0.005  # while there are requests, but none can run
 _YIELD_SECONDS = 1e-4  # locks aren't fair, so the loop pauses for a thread that wants its lock
 _RESTORE_TRIES = 3
+_TICK_SECONDS = 0.016 if sys.platform == "win32" else 0  # a lock's timeout ends only on a tick
 
 
 class EngineLoop:
@@ -45,7 +47,7 @@ class EngineLoop:
     """
 
     def __init__(
-        self, manager: KVCacheManager, parallel: int, clock: Callable[[], float] = time.monotonic
+        self, manager: KVCacheManager, parallel: int, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.manager = manager
         self.scheduler = Scheduler(manager, parallel)
@@ -152,6 +154,11 @@ class EngineLoop:
         self.manager.close()
         self._wakeups.put(None)
 
+    def abandon(self, error: Exception) -> None:
+        """Fail every request without the lock, for when the running step will never end."""
+        for request in (*self.scheduler.requests(), *self.inbox.copy()):
+            request.send(Output(Status.FINISHED, request.n_computed, request.tokens, error=error))
+
     def has_others(self, handle: Handle) -> bool:
         """Whether any request but the handle's own is running or waiting."""
         return bool(self.inbox) or any(r.handle is not handle for r in self.scheduler.requests())
@@ -217,7 +224,11 @@ class EngineLoop:
         return self.stays and not (self._is_retired or self.manager.is_closed)
 
     def _wait(self, seconds: float | None) -> None:
-        if seconds != 0:
+        if seconds and seconds < _TICK_SECONDS:  # `sleep` has a finer timer
+            deadline = time.perf_counter() + seconds
+            while self._wakeups.empty() and time.perf_counter() < deadline:
+                time.sleep(_YIELD_SECONDS)
+        elif seconds != 0:
             with contextlib.suppress(queue.Empty):
                 self._wakeups.get(timeout=seconds)
         while not self._wakeups.empty():

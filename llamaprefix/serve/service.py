@@ -40,6 +40,13 @@ class Service(Protocol):
     def lack_of_tools(self) -> str | None:
         """Why a request with tools will be refused, if it will."""
 
+    @property
+    def failure(self) -> str | None:
+        """Why it can't answer until it is restarted, if it can't."""
+
+    async def settings(self) -> list[str]:
+        """What each replica runs with, in words."""
+
     async def n_ctx(self) -> int:
         """The most tokens that any request may have, with its reply."""
 
@@ -77,6 +84,13 @@ class LocalService:
         for request in self._defaults.shared if model.is_cached else ():
             cache = self._cache(Options(), request)
             cache.pin(request.prompt_of(0), tools=request.tools, shared=True)
+
+    @property
+    def failure(self) -> str | None:
+        return self._model.failure
+
+    async def settings(self) -> list[str]:
+        return [str(self._model.settings)]
 
     async def n_ctx(self) -> int:
         return self._model.n_ctx

@@ -17,6 +17,7 @@ from llamaprefix.engine.projector import Projector
 from llamaprefix.engine.vocabulary import Tokenize, Vocabulary
 from llamaprefix.model.loading import load
 from llamaprefix.model.model import Model
+from llamaprefix.model.tuning import WHOLE_MACHINE, Share
 from llamaprefix.serve.query import Query
 
 MAX_QUEUE = 128
@@ -69,7 +70,7 @@ class Settings:
     llama: dict[str, Any] = field(default_factory=dict)  # arguments of `Llama`
     cache: dict[str, Any] = field(default_factory=dict)  # fields of `CacheConfig`
     tenants: int = 0
-    neighbours: int = 1  # replicas that share the host's cores
+    replicas: int = 1  # the most that there may be
     defaults: Defaults = field(default_factory=Defaults)
 
     @property
@@ -79,14 +80,12 @@ class Settings:
     def __post_init__(self) -> None:
         as_config(self.cache)
 
-    def load(self) -> Model:
+    def load(self, share: Share = WHOLE_MACHINE) -> Model:
         limit_malloc_arenas()
         arguments = {"verbose": False} | self.llama
         fields: dict[str, Any] = {"tune": True} | self.cache
         config = CacheConfig(**fields)
-        return load(
-            self.model, config, arguments, neighbours=self.neighbours, mmproj=self.defaults.mmproj
-        )
+        return load(self.model, config, arguments, share=share, mmproj=self.defaults.mmproj)
 
 
 def limit_malloc_arenas() -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from llamaprefix.store import cutting, unnoted
 from llamaprefix.store.addresses import name_of
@@ -42,9 +42,18 @@ def clear_tenant(directory: Directory, tenant: str) -> tuple[int, int]:
     with directory.writing() as index:
         noted = (row[0] for row in index.notes("scopes", "owner = ?", name_of(tenant)))
         removed = delete_scopes(directory, index, {*noted, *scopes_of(index, f"{tenant}/")})
-        unknown = unnoted.count_unowned(index)
+        unknown = len(unnoted.unowned(index))
     directory.scrub()
     return removed, unknown
+
+
+def clear_by_name(directory: Directory, is_deleted: Callable[[bytes, bytes], bool]) -> None:
+    """It is given the hashes of a scope's namespace and owner. A scope without them goes too."""
+    with directory.writing() as index:
+        notes = index.notes("scopes")
+        named = {scope for scope, namespace, owner, _ in notes if is_deleted(namespace, owner)}
+        delete_scopes(directory, index, named | unnoted.unowned(index))
+    directory.scrub()
 
 
 def clock_offset() -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from llamaprefix.errors import StateError, StoreError
 _MAGIC = b"LLPFX\x00\x00\x01"
 HEADER_BYTES = len(_MAGIC) + 16
 _NAME = re.compile(r"[0-9a-f]{32}\.state")
+_IN_USE, _READER_SECONDS = 32, 5  # Windows' ERROR_SHARING_VIOLATION
 _LOST = (FileNotFoundError, IsADirectoryError, NotADirectoryError)  # other faults may pass
 
 
@@ -61,7 +63,15 @@ class Files:
         return blob
 
     def delete(self, address: bytes) -> None:
-        self.path(address).unlink(missing_ok=True)
+        """Windows refuses while any process has the file open, so a reader is waited for."""
+        deadline = time.monotonic() + _READER_SECONDS
+        while True:
+            try:
+                return self.path(address).unlink(missing_ok=True)
+            except PermissionError as error:
+                if getattr(error, "winerror", 0) != _IN_USE or time.monotonic() > deadline:
+                    raise
+            time.sleep(0.005)
 
     def addresses(self) -> Iterator[bytes]:
         """Of the files that are ours by their name and place."""

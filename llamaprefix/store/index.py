@@ -28,6 +28,8 @@ _NOTES = {
     "scopes": "scope BLOB PRIMARY KEY, namespace BLOB, owner BLOB, graft INTEGER",
     "settings": "model BLOB PRIMARY KEY, weights BLOB, facts TEXT",
     "clock": "offset REAL PRIMARY KEY",
+    "deletions": "kind TEXT, subject BLOB, origin BLOB, number INTEGER,"
+    " PRIMARY KEY (kind, subject, origin, number)",
     "tails": "address BLOB PRIMARY KEY, used INTEGER",
 }
 _COLUMNS = "id, parent, page, path, start, end, warmed, bytes, used"

@@ -35,6 +35,6 @@ def possible_scopes(index: Index, namespace: str) -> set[bytes]:
     return {scope_of(model, namespace) for model in index.distinct("model")}
 
 
-def count_unowned(index: Index) -> int:
-    """How many scopes have objects, but no note of their owner."""
-    return len(index.distinct("scope") - {row[0] for row in index.notes("scopes")})
+def unowned(index: Index) -> set[bytes]:
+    """The scopes that have objects, but no note of their owner."""
+    return index.distinct("scope") - {row[0] for row in index.notes("scopes")}

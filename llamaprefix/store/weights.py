@@ -29,7 +29,7 @@ class WeightFiles:
 
     def __init__(self, model_path: str, adapter_path: str | None) -> None:
         self.are_as_hashed = True
-        files = [_parts(path) for path in (model_path, adapter_path) if path]
+        files = [parts_of(path) for path in (model_path, adapter_path) if path]
         self._identities = [{part: _identity(part) for part in parts} for parts in files]
         self._open = [os.open(part, os.O_RDONLY) for parts in files[:1] for part in parts]
         weakref.finalize(self, _close, self._open).atexit = False  # the disk is flushed at exit
@@ -71,7 +71,8 @@ def _hash_open(descriptor: int) -> bytes:
         return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
-def _parts(path: str) -> list[Path]:
+def parts_of(path: str) -> list[Path]:
+    """That file, and the others of a split model."""
     parts = [Path(path)]
     if split := _SPLIT.fullmatch(path):
         stem, count = split.groups()

@@ -182,7 +182,7 @@ def test_pruning_again_and_again_leaves_only_the_latest_steps_approximate(start)
 
     def chat(steps):
         results = (text(30 + n, 100) if n >= steps - 2 else list(b"[gone]") for n in range(steps))
-        return A + [token for pair in zip(calls, results, strict=False) for token in sum(pair, [])]
+        return A + [t for call, result in zip(calls, results, strict=False) for t in call + result]
 
     ask(llm, chat(2))
     for steps in range(3, 13):

@@ -20,7 +20,6 @@ from llamaprefix.engine import devices
 from llamaprefix.engine.batch import Run
 from llamaprefix.engine.mirror import MirroredEngine
 from llamaprefix.engine.saved import SavedState
-from llamaprefix.model.sizing import default_context
 from llamaprefix.serve.settings import Settings
 from llamaprefix.testing import scripted_model, tiny_lora, tiny_model
 from tests.serve.process import serving
@@ -47,7 +46,7 @@ from tests.support import (
 N_CTX = 1024
 DENSE = ["dense", "qwen2vl"]
 WITH_ATTENTION = [*DENSE, "swa", "hybrid", "lfm2", "qwen35"]
-pytestmark = needs_free_idle_cells
+pytestmark = [needs_free_idle_cells, pytest.mark.host_only]
 
 
 @pytest.fixture
@@ -286,17 +285,13 @@ def test_a_server_finds_what_was_stored_with_flash_attention_and_one_context(
     assert ask(served(cache={"directory": tmp_path}), tokens).decoded == 1
 
 
-@pytest.mark.parametrize(
-    ("spare_contexts", "contexts", "mirrored"),
-    [(100, 32, 4), (10, 6, 4), (6, 3, 3), (2.5, 1.25, 1), (1, 1, 0), (-5, 1, 0)],
-)
-def test_the_pool_follows_free_memory(served, monkeypatch, spare_contexts, contexts, mirrored):
-    weights = tiny_model().stat().st_size
-    free = 16 * 2**20 + weights + int(2 * spare_contexts * N_CTX * 1024)
-    monkeypatch.setattr(devices, "free_host_bytes", lambda: free)
-    llm = served()
-    assert llm.prefix_cache.stats().engine_capacity == contexts * N_CTX
-    assert model_of(llm).settings.mirrored == mirrored
+def test_the_pool_follows_free_memory(served, monkeypatch):
+    sizes = []
+    for megabytes in (0, 30, 40, 500):
+        monkeypatch.setattr(devices, "free_host_bytes", lambda free=megabytes * 2**20: free)
+        chosen = model_of(served()).settings
+        sizes.append((chosen.pool_tokens, chosen.mirrored))
+    assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == ((N_CTX, 0), (32 * N_CTX, 4))
 
 
 def test_a_containers_limit_bounds_free_memory(monkeypatch, tmp_path):
@@ -305,10 +300,6 @@ def test_a_containers_limit_bounds_free_memory(monkeypatch, tmp_path):
     assert devices.free_host_bytes() > 2**20
     limit.write_text(f"{2**20}\n")
     assert devices.free_host_bytes() < 2**20
-
-
-def test_ggml_tells_a_devices_memory():
-    assert devices.free_device_bytes(devices.CPU) > 2**28
 
 
 @pytest.mark.parametrize(
@@ -381,14 +372,6 @@ def test_the_server_prints_what_it_chose_and_nothing_alarming():
         assert f"ANTHROPIC_BASE_URL={server.url} " in server.log
     with serving() as server:
         assert "overflow" not in server.log
-
-
-@pytest.mark.parametrize(
-    ("spare", "trained", "n_ctx"),
-    [(10**7, 131_072, 131_072), (10**7, 4096, 4096), (60_000, 131_072, 32_768), (0, 131_072, 8192)],
-)
-def test_the_default_context_is_as_much_of_the_trained_length_as_fits(spare, trained, n_ctx):
-    assert default_context(spare, trained, has_mirror=True) == n_ctx
 
 
 def test_what_a_server_stored_with_a_small_context_is_found_with_the_default(tmp_path):

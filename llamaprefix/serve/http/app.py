@@ -63,6 +63,8 @@ def make_app(service: Service, rules: Rules) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
+        if service.failure:
+            raise Refusal(503, "the device has failed; the log has the cause", code="device_failed")
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

@@ -73,9 +73,8 @@ def build_app(arguments: dict[str, Any]) -> serve.Application:
         sampling=given.sampling.sampling(),
         shared=tuple(each.request() for each in given.shared_prompts),
     )
-    settings = Settings(
-        given.model, llama, given.cache, len(set(tenants.values())), defaults=defaults
-    )
+    most = given.max_replicas or given.replicas
+    settings = Settings(given.model, llama, given.cache, len(set(tenants.values())), most, defaults)
     rules = Rules(
         tenants=tenants,
         metrics_key=os.environ.get("LLAMAPREFIX_METRICS_KEY") or None,

@@ -33,11 +33,15 @@ def local_or_joined(address: str | None, cpus: int, gpus: float = 0) -> Iterator
     else:
         ray.init(address, logging_level=logging.WARNING)
     try:
-        if address is None and gpus > (found := ray.cluster_resources().get("GPU", 0)):
+        if address is None and gpus > (found := count_gpus()):
             raise ConfigError(f"the replicas need {gpus:g} GPUs, but Ray finds {found:g}")
         yield
     finally:
         ray.shutdown()
+
+
+def count_gpus() -> float:
+    return float(ray.cluster_resources().get("GPU", 0))
 
 
 @contextlib.contextmanager

@@ -18,8 +18,9 @@ from llamaprefix.engine.vocabulary import Vocabulary
 from llamaprefix.report import Stats
 from llamaprefix.serve.ops.activity import Overview
 from llamaprefix.serve.query import Query, Said, Update
+from llamaprefix.serve.ray.broadcasts import Broadcasts
 from llamaprefix.serve.ray.calls import GONE, ask_all, unless_refused
-from llamaprefix.serve.ray.pins import ReplicatedPins
+from llamaprefix.serve.ray.deletions import OrderedDeletions
 from llamaprefix.serve.refusal import Refusal, refusing
 from llamaprefix.serve.service import Action
 from llamaprefix.serve.settings import Settings
@@ -35,6 +36,8 @@ def _replica_died() -> Refusal:
 
 
 class RayService:
+    failure = None  # Ray replaces a replica whose device has failed
+
     def __init__(self, replicas: DeploymentHandle[Any], settings: Settings) -> None:
         self.model = settings.name
         self._replicas: Any = replicas
@@ -44,8 +47,12 @@ class RayService:
         prompter = settings.defaults.prompter(vocabulary, vocabulary.tokenize)
         self.lack_of_tools = prompter.dialect(with_tools=True).lack_of_tools
         self._workers = Workers()
-        self._pins = ReplicatedPins(replicas)
+        self._deletions = OrderedDeletions(replicas, settings.cache.get("directory"))
+        self._broadcasts = Broadcasts(replicas, self._deletions)
         self._n_ctx: int = settings.llama.get("n_ctx") or 0
+
+    async def settings(self) -> list[str]:
+        return await ask_all(self._replicas, "settings")
 
     async def n_ctx(self) -> int:
         """Each replica chooses by its own free memory, so this is the least of theirs."""
@@ -54,12 +61,13 @@ class RayService:
 
     async def generate(self, tenant: Tenant, request: Query) -> AsyncGenerator[Update, None]:
         """A request goes to another replica if its own dies before anything was sent."""
-        self._pins.start()
+        self._broadcasts.start()
         route = await self._route(tenant, request)
         has_begun = False
         for _ in range(_TRIES):
+            owed = await self._deletions.owed(tenant.namespace(request.salt))
             replies = self._streams.generate.remote(
-                tenant, request, route=route, stores=request.store
+                tenant, request, owed, route=route, stores=request.store
             )
             try:
                 async for reply in replies:
@@ -84,17 +92,18 @@ class RayService:
             return await self._workers.render(partial(whole, request.prompt_of(0), request.tools))
 
     async def act(self, action: Action, tenant: Tenant, request: Query) -> Json:
-        self._pins.start()
+        self._broadcasts.start()
         if action == "forget":
             self._vocabulary.forget(tenant.namespace(request.salt).__eq__)
         if action not in ("lookup", "warm"):
-            return await self._pins.change(action, tenant, request)
+            return await self._broadcasts.change(action, tenant, request)
         route = await self._route(tenant, request)
         stores = action == "warm"
         for _ in range(_TRIES):
+            owed = await self._deletions.owed(tenant.namespace(request.salt))
             with contextlib.suppress(*GONE):
                 call = self._replicas.act.remote(
-                    action, tenant, request, route=route, stores=stores
+                    action, tenant, request, owed, route=route, stores=stores
                 )
                 answer: Json = unless_refused(await call)
                 return answer
@@ -102,13 +111,14 @@ class RayService:
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
         self._vocabulary.forget(lambda namespace: tenant.salt(namespace) is not None)
-        return await self._pins.clear(tenant, salt)
+        return await self._broadcasts.clear(tenant, salt)
 
     async def stats(self) -> dict[str, Stats]:
         return {name: stats for name, stats in await ask_all(self._replicas, "stats") if stats}
 
     async def overviews(self, tenant: Tenant, *, text: bool) -> dict[str, Overview]:
-        return dict(await ask_all(self._replicas, "overview", tenant, text))
+        owed = await self._deletions.owed(None)
+        return dict(await ask_all(self._replicas, "overview", tenant, text, owed))
 
     def _renderer(self, tenant: Tenant, request: Query) -> Renderer:
         settings = self._settings

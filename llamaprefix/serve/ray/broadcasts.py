@@ -1,4 +1,4 @@
-"""Keeping the same pins on every replica, those that start later included."""
+"""Pins and deletions, which every replica must get, those that start later included."""
 
 from __future__ import annotations
 
@@ -11,18 +11,21 @@ from llamaprefix.chat.events import Json
 from llamaprefix.serve.pins import name_of
 from llamaprefix.serve.query import Query
 from llamaprefix.serve.ray.calls import ask_all, unless_refused
+from llamaprefix.serve.ray.deletions import OrderedDeletions
 from llamaprefix.serve.refusal import Refusal
 from llamaprefix.serve.service import Action
 from llamaprefix.serve.tenants import Tenant
+from llamaprefix.store.ledger import subjects_of
 
 log = logging.getLogger("llamaprefix")
 
 _WELCOME_SECONDS = 5
 
 
-class ReplicatedPins:
-    def __init__(self, replicas: Any) -> None:
+class Broadcasts:
+    def __init__(self, replicas: Any, deletions: OrderedDeletions) -> None:
         self._replicas = replicas
+        self._deletions = deletions
         self._lock = asyncio.Lock()  # or a forget could overtake a pin on some replicas
         self._welcoming: asyncio.Task[None] | None = None
 
@@ -38,33 +41,43 @@ class ReplicatedPins:
         return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
-        async def on_every_replica() -> list[Any]:
-            async with self._lock:
-                return await ask_all(self._replicas, "clear", tenant, salt, must=True)
-
-        replies = list(map(unless_refused, await asyncio.shield(on_every_replica())))
+        replies = list(map(unless_refused, await asyncio.shield(self._delete(tenant, salt, salt))))
         return {name: max(reply[name] for reply in replies) for name in replies[0]}
 
-    async def _change(self, action: Action, tenant: Tenant, request: Query) -> list[Any]:
+    async def _delete(
+        self, tenant: Tenant, salt: str | None, what: Query | str | None
+    ) -> list[Any]:
+        namespace = tenant.namespace(salt)
+        of_namespace, of_tenant = subjects_of(namespace)
         async with self._lock:
-            if action != "pin":
-                return await ask_all(self._replicas, "act", action, tenant, request, must=True)
+            owed = await self._deletions.owed(namespace)
+            async with self._deletions.ordering(of_tenant if what is None else of_namespace) as new:
+                return await ask_all(self._replicas, "delete", tenant, what, owed, new, must=True)
+
+    async def _change(self, action: Action, tenant: Tenant, request: Query) -> list[Any]:
+        if action == "forget":
+            return await self._delete(tenant, request.salt, request)
+        async with self._lock:
+            call = tenant, request, await self._deletions.owed(tenant.namespace(request.salt))
+            if action == "unpin":
+                return await ask_all(self._replicas, "act", action, *call, must=True)
             key, boards = (tenant, name_of(request)), await ask_all(self._replicas, "pins")
-            replies = await ask_all(self._replicas, "act", action, tenant, request)
+            replies = await ask_all(self._replicas, "act", action, *call)
             is_new = not any(key in pins for _, pins in boards)
             if is_new and any(isinstance(each, Refusal) for each in replies):
-                await ask_all(self._replicas, "act", "unpin", tenant, request)
+                await ask_all(self._replicas, "act", "unpin", *call)
             return replies
 
     async def _keep_welcoming(self) -> None:
         while True:
             try:
                 async with self._lock:
+                    await self._deletions.exchange()
                     await self._welcome_newcomers()
             except Refusal:
                 pass  # no replica is up
             except Exception as error:
-                log.warning("pins were not passed on to new replicas: %s", type(error).__name__)
+                log.warning("new replicas were not brought up to date: %s", type(error).__name__)
             await asyncio.sleep(_WELCOME_SECONDS)
 
     async def _welcome_newcomers(self) -> None:
@@ -75,4 +88,4 @@ class ReplicatedPins:
             common = [
                 (k[0], request) for k, request in first.items() if all(k in pins for pins in rest)
             ]
-            await ask_all(self._replicas, "welcome", common)
+            await ask_all(self._replicas, "welcome", common, await self._deletions.owed(None))
