@@ -28,6 +28,7 @@ from benchmarks import (
     quality,
     replicas,
     splicing,
+    transfers,
 )
 from benchmarks.contestant import EXAMPLE_SERVER, LLAMA_SERVER, OUR_SERVER, Setup
 from benchmarks.race import apart
@@ -70,7 +71,11 @@ _OF_LOG: dict[str, Callable[[Setup, Path, Path | None], Iterable[bool]]] = {
     "splice-quality": lambda _, log, __: splicing.against_cold(log),
     "drafts-race": drafts.against_llama_server,
 }
-_OF_SERVER = {"loop-race": loop.against_llama_server, "images": images.follow_ups}
+_OF_SERVER = {
+    "loop-race": loop.against_llama_server,
+    "images": images.follow_ups,
+    "transfers": transfers.over_rpc,
+}
 _NAMES = (
     f"peers ({', '.join(peers.catalogue(Path()))}), "
     f"{', '.join([*_OF_SERVER, *_PARTS, *_OF_TRACE, *_OF_LOG])}; and gpu, if it is named"
@@ -108,7 +113,13 @@ def main(
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
     if shape is not None and shape not in SHAPES:
         raise typer.BadParameter(f"{shape!r} is no shape")
-    is_shaped = set(names) <= {*catalogue, "gpu", "loop", "loop-race"}  # then nothing is downloaded
+    is_shaped = set(names) <= {
+        *catalogue,
+        "gpu",
+        "loop",
+        "loop-race",
+        "transfers",
+    }  # then nothing is downloaded
     setup = Setup(model=model or (apart(shaped_model, "toy") if is_shaped else apart(smollm2)))
     given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {

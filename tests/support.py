@@ -55,14 +55,16 @@ _SHAPES_LOGITS = (
 )
 
 HAS_OLD_FLASH = llama_cpp.__version__ == "0.3.36"
+IS_VULKAN = "vulkan" in os.environ.get("LLAMAPREFIX_BACKEND", "")
 needs_free_idle_cells = pytest.mark.skipif(
-    HAS_OLD_FLASH, reason="its flash attention covers every cell of the pool"
+    HAS_OLD_FLASH or IS_VULKAN, reason="its flash attention covers every cell of the pool"
 )
 
 
 def tolerance_for(llm):
-    """With 0.3.36's flash attention, stock differs from itself by 0.04 across batch shapes."""
-    return 0.07 if HAS_OLD_FLASH and llm.__getstate__()["flash_attn"] else TOLERANCE
+    """On Vulkan, and with 0.3.36's flash attention, stock differs from itself by 0.04."""
+    is_rough = IS_VULKAN or (HAS_OLD_FLASH and llm.__getstate__()["flash_attn"])
+    return 0.07 if is_rough else TOLERANCE
 
 
 def text(seed, length):

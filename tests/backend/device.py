@@ -1,5 +1,6 @@
 """Giving this process a device. Run as a script, it is an RPC device on a loopback port."""
 
+import atexit
 import ctypes
 import os
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from llamaprefix.engine.upstream import ggml
@@ -22,6 +24,7 @@ def attach(library):
     child, endpoint = None, os.environ.get("LLAMAPREFIX_RPC")
     if endpoint is None:
         child, endpoint = start(library)
+        atexit.register(warnings.simplefilter, "ignore", ResourceWarning)  # it must outlive all
     add = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
         ("ggml_backend_rpc_add_server", ctypes.CDLL(library))
     )

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import warnings
 from types import SimpleNamespace
 
 import llama_cpp
@@ -85,7 +86,8 @@ def test_when_the_device_is_killed_in_a_decode_all_are_told_and_the_store_stays_
 ):
     def complete(client, prompt, **more):
         arguments = {"model": "any", "temperature": 0, "logit_bias": {str(EOS): -100}}
-        return client.completions.create(prompt=prompt, **arguments, **more)
+        with warnings.catch_warnings(action="ignore"):  # OpenAI has deprecated the route
+            return client.completions.create(prompt=prompt, **arguments, **more)
 
     layers = os.environ["LLAMAPREFIX_GPU_LAYERS"]
     with serving("--directory", tmp_path, "--n-gpu-layers", layers, "--no-draft") as server:
