@@ -52,7 +52,6 @@ class LlamaEngine:
 
     def __init__(self, ctx: api.llama_context_p, params: api.llama_context_params) -> None:
         self._ctx = ctx
-        self._params = params
         self._model: Any = api.llama_get_model(ctx)
         self._memory: Any = api.llama_get_memory(ctx)
         # llama.cpp tries all micro-batches out before it computes the first, and doesn't put back

@@ -6,16 +6,23 @@ which is one life of a server, has ordered there. It has hashes of their names, 
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import xxhash
 
+from llamaprefix.errors import StoreError
 from llamaprefix.store.addresses import name_of
 from llamaprefix.store.deletion import owner_of
 from llamaprefix.store.directory import Directory
 
+log = logging.getLogger("llamaprefix")
+
 NAMESPACE, TENANT = b"n", b"t"  # a subject is one of these, and then the name's hash
+_DELETE_EARLIER = (
+    "DELETE FROM deletions WHERE kind = ? AND subject = ? AND origin = ? AND number < ?"
+)
 _TYPES = [bytes, bytes, int]  # of a sound row
 
 
@@ -42,7 +49,7 @@ class Ledger:
         self._directory = directory
         self._numbers: dict[bytes, dict[bytes, int]] = {}
         if directory is not None:
-            with directory.reading() as index:
+            with directory.writing() as index:
                 rows = index.notes("deletions", "kind = ?", kind)
             self.add(Entry(*row[1:]) for row in rows if list(map(type, row[1:])) == _TYPES)
 
@@ -66,13 +73,13 @@ class Ledger:
                 self._numbers.setdefault(subject, {})[origin] = number
 
     def store(self, entries: list[Entry]) -> None:
-        """Write them to the directory. It may wait for another process."""
+        """Write them to the directory if that can be done. A full disk must stop no deletion."""
         if self._directory is None or not entries:
             return
-        earlier = (
-            "DELETE FROM deletions WHERE kind = ? AND subject = ? AND origin = ? AND number < ?"
-        )
-        with self._directory.writing() as index:
-            for entry in entries:
-                index.note("deletions", self._kind, *entry)
-                index.db.execute(earlier, (self._kind, *entry))
+        try:
+            with self._directory.writing() as index:
+                for entry in entries:
+                    index.note("deletions", self._kind, *entry)
+                    index.db.execute(_DELETE_EARLIER, (self._kind, *entry))
+        except StoreError as error:
+            log.warning("a deletion is counted only until a restart: %s", error)

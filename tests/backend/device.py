@@ -1,6 +1,5 @@
 """Giving this process a device. Run as a script, it is an RPC device on a loopback port."""
 
-import atexit
 import ctypes
 import os
 import socket
@@ -8,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import warnings
 from ctypes import c_char_p, c_size_t, c_void_p
 
 from llamaprefix.engine.upstream import ggml
@@ -20,16 +18,17 @@ def attach(library):
     """RPC's device is the one at LLAMAPREFIX_RPC, or else a child that ends with this process."""
     assert ggml("ggml_backend_load", c_void_p, c_char_p, part="ggml")(library.encode())
     if "rpc" not in library.rpartition("/")[2]:
-        return None
-    child, endpoint = None, os.environ.get("LLAMAPREFIX_RPC")
+        return
+    endpoint = os.environ.get("LLAMAPREFIX_RPC")
     if endpoint is None:
         child, endpoint = start(library)
-        atexit.register(warnings.simplefilter, "ignore", ResourceWarning)  # it must outlive all
+        os.dup(child.stdin.fileno())  # it ends when this closes, after every model has been freed
+        child.stdin.close()
+        child.returncode = 0  # nobody waits for it
     add = ctypes.CFUNCTYPE(c_void_p, c_char_p)(
         ("ggml_backend_rpc_add_server", ctypes.CDLL(library))
     )
     ggml("ggml_backend_register", None, c_void_p, part="ggml")(add(endpoint.encode()))
-    return child
 
 
 def start(library):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from llamaprefix.cli import app
 from llamaprefix.testing import tiny_model
-from tests.support import ask, text
+from tests.support import Meter, ask, text
 
 
 def run(*arguments):
@@ -61,3 +61,10 @@ def test_a_budget_holds_as_many_tokens_as_inspect_says(load):
 
 def test_a_bad_budget_is_named():
     assert "--ram must be" in run("inspect", tiny_model(), "--ram", "lots").output
+
+
+def test_the_plan_is_shown_without_reading_any_weights():
+    with Meter() as meter:
+        shown = " ".join(run("inspect", tiny_model(), "--plan", "--n-ctx", 512).output.split())
+    assert "Runs on the CPU Context 512 tokens" in shown
+    assert meter.decoded == 0 and "Per token" not in shown

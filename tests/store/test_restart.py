@@ -250,6 +250,7 @@ def test_a_slow_disk_delays_no_request_and_takes_bounded_memory(start, monkeypat
 
 
 @pytest.mark.parametrize("ending", ["", "del llm", "raise SystemExit"])
+@pytest.mark.host_only
 def test_a_normal_exit_finishes_the_writes(start, folder, ending):
     program = f"""
 from llamaprefix import Llama

@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from llamaprefix.errors import StoreError
 from llamaprefix.model.model import Model
 from llamaprefix.serve.ray.calls import ask_all
 from llamaprefix.serve.refusal import refusing
 from llamaprefix.store.directory import Directory
 from llamaprefix.store.ledger import Entry, Ledger, subjects_of
+
+log = logging.getLogger("llamaprefix")
 
 
 class OrderedDeletions:
@@ -24,7 +28,11 @@ class OrderedDeletions:
 
     def __init__(self, replicas: Any, directory: str | os.PathLike[str] | None) -> None:
         self._replicas = replicas
-        self._ledger = Ledger("ordered", None if directory is None else Directory.open(directory))
+        try:
+            self._ledger = Ledger("ordered", None if directory is None else Directory(directory))
+        except StoreError as error:  # only the replicas' hosts need have that path
+            log.warning("deletions are counted only on the replicas' hosts: %s", error)
+            self._ledger = Ledger("ordered", None)
         self._origin = os.urandom(8)
         self._has_exchanged = False
 
@@ -41,8 +49,7 @@ class OrderedDeletions:
         It is owed only afterwards, or a request that overtook it would clear the whole namespace.
         """
         entry = Entry(subject, self._origin, self._ledger.number(subject, self._origin) + 1)
-        with refusing("cache_salt"):
-            await asyncio.to_thread(self._ledger.store, [entry])
+        await asyncio.to_thread(self._ledger.store, [entry])
         try:
             yield entry
         finally:
@@ -79,6 +86,5 @@ class DoneDeletions:
                     await self.note(missed)
 
     async def note(self, entries: list[Entry]) -> None:
-        with refusing("cache_salt"):
-            await asyncio.to_thread(self.ledger.store, entries)
+        await asyncio.to_thread(self.ledger.store, entries)
         self.ledger.add(entries)

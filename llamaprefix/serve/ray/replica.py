@@ -138,7 +138,8 @@ class Replica:
         return self._name, (await self._service.stats()).get("0")
 
     async def overview(self, tenant: Tenant, text: bool, owed: list[Entry]) -> tuple[str, Overview]:
-        await self._deletions.catch_up(owed)
+        with contextlib.suppress(Refusal):  # it shows only memory, which is cleared first
+            await self._deletions.catch_up(owed)
         return self._name, (await self._service.overviews(tenant, text=text))["0"]
 
     async def record_routing_stats(self) -> dict[str, Any]:

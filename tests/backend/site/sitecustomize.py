@@ -5,4 +5,4 @@ import runpy
 from pathlib import Path
 
 if library := os.environ.get("LLAMAPREFIX_BACKEND"):
-    _device = runpy.run_path(str(Path(__file__).parents[1] / "device.py"))["attach"](library)
+    runpy.run_path(str(Path(__file__).parents[1] / "device.py"))["attach"](library)
