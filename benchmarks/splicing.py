@@ -30,10 +30,14 @@ _MOST_DIVERGENCE = {"a clock": 0.01, "pruned results": 0.05}
 
 
 def against_llama_server(setup: Setup, log: Path, program: Path | None) -> Iterator[bool]:
-    """Every reply is one word over and over, so that all contestants get the same prompts."""
+    """Every reply is one word over and over, so that all contestants get the same prompts.
+
+    An agent doesn't pause, so lookahead is off. It would only decode each prompt off the clock.
+    """
     setup = replace(setup, n_ctx=8192, shift=True)
     run, size = calls_only(recorded(log), _RACED_STEPS + 2, 1000), token_bytes(setup.model)
-    entrants = {OUR_SERVER: partial(Server, OUR_SERVER, None, setup, size)}
+    ours_alone = replace(setup, options=("--no-lookahead",))
+    entrants = {OUR_SERVER: partial(Server, OUR_SERVER, None, ours_alone, size)}
     if program is not None:
         entrants[LLAMA_SERVER] = partial(Server, LLAMA_SERVER, program, setup, size)
     script = Script(setup.model)

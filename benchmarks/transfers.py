@@ -103,7 +103,8 @@ def _count(name: str, program: Path | None, setup: Setup, library: str) -> dict[
     ours = {"LLAMAPREFIX_BACKEND": library, "LLAMAPREFIX_RPC": wire.endpoint}
     ours["PYTHONPATH"] = str(_ROOT / "tests/backend/site")
     if program is not None:
-        setup = replace(setup, options=("--rpc", wire.endpoint))
+        # The first option matches no tensor, but makes llama-server load the library in time.
+        setup = replace(setup, options=("--override-tensor", "none=CPU", "--rpc", wire.endpoint))
     with mock.patch.dict(os.environ, {"GGML_BACKEND_PATH": library} if program else ours):
         server = Server(name, program, setup, size)
 
