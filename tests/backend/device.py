@@ -31,7 +31,7 @@ def attach(library):
     ggml("ggml_backend_register", None, c_void_p, part="ggml")(add(endpoint.encode()))
 
 
-def start(library):
+def start(library: str) -> tuple[subprocess.Popen[bytes], str]:
     """The device's process and its endpoint. It serves one client at a time."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = probe.getsockname()
