@@ -97,7 +97,7 @@ def _in_this_process(model, directory):
         stack.callback(lambda: _assert_only_advice(map(told.format, told.buffer)))
         logging.root.addHandler(told)
         stack.callback(logging.root.removeHandler, told)
-        llm = Llama(model, prefix_cache=cache, n_ctx=settings.n_ctx, n_threads=1, verbose=False)
+        llm = Llama(model, prefix_cache=cache, n_threads=1, verbose=False)
         stack.callback(llm.close)
         service = LocalService(model_of(llm), settings)
         app = make_app(service, Rules(is_local=True))
