@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from numpy.typing import NDArray
 import llamaprefix
 from benchmarks import report
 from benchmarks.contestant import LLAMA_SERVER, OUR_SERVER, Setup
-from benchmarks.edited import EDITS, Chat, Edit, calls_only, recorded, results_in
+from benchmarks.edited import EDITS, Chat, Edit, calls_only, pruned, recorded, results_in
 from benchmarks.race import apart, one_by_one, race, token_bytes
 from benchmarks.script import Request, Script, least_decoded
 from benchmarks.servers import Server
@@ -27,6 +26,8 @@ from llamaprefix.testing import smollm2
 _RACED_STEPS, _RUNS, _IN_A_ROW, _REPLY_TOKENS = 7, 3, 30, 80
 _RULES_CHARACTERS = 1600
 _MOST_DIVERGENCE = {"a clock": 0.01, "pruned results": 0.05}
+
+_Case = tuple[list[Chat], Chat]  # the requests in turn, and what was recorded after the last
 
 
 def against_llama_server(setup: Setup, log: Path, program: Path | None) -> Iterator[bool]:
@@ -79,41 +80,55 @@ def against_cold(log: Path) -> Iterator[bool]:
     """What was recorded next is predicted after one edit of several runs, and after many of one."""
     model = apart(smollm2, "360M")
     script, rows = Script(model), []
-    chats = map(_with_short_rules, recorded(log))
-    runs = [(calls_only(chats, 4, 500), [1, 2]) for _ in range(_RUNS)]
-    many = calls_only(map(_with_short_rules, recorded(log)), _IN_A_ROW + 4, 140)
     settings: dict[str, Any] = {"n_ctx": 8192, "n_threads": os.cpu_count(), "verbose": False}
-    with contextlib.ExitStack() as stack:
-        exact, moving = (
-            stack.enter_context(
-                contextlib.closing(llamaprefix.Llama(model, prefix_cache=c, **settings))
-            )
-            for c in ({}, {"shift": True})
-        )
-        for (name, edit), (edits, cases) in itertools.product(
-            EDITS.items(), {1: runs, _IN_A_ROW: [(many, list(range(1, _IN_A_ROW + 2)))]}.items()
-        ):
-            scores = []
-            for run, steps in cases:
-                ends = [results_in(run)[step] + 1 for step in steps]
-                *earlier, last = (script.render(edit(run[:end], n)) for n, end in enumerate(ends))
-                for prompt in earlier:
-                    moving.create_completion(prompt, max_tokens=1)
-                assert moving.prefix_cache.lookup(last).shift_tokens
-                reply = script.tokenize("\n".join(m["content"] for m in run[ends[-1] :]))[
-                    :_REPLY_TOKENS
-                ]
-                cold, got = (_predictions(llm, last, reply) for llm in (exact, moving))
-                divergence = (np.exp(cold) * (cold - got)).sum(axis=1)
-                scores.append(np.stack([divergence, cold.argmax(1) == got.argmax(1)]))
+    with contextlib.closing(
+        llamaprefix.Llama(model, prefix_cache={"shift": True}, **settings)
+    ) as llm:
+        for name, how_many, cases, bound in _trials(log):
+            scores = [_compare(llm, script, *case) for case in cases]
             divergence, agrees = np.concatenate(scores, axis=1)
             rows.append(
-                [name, edits, len(agrees), f"{divergence.mean():.4f}", f"{agrees.mean():.1%}"]
+                [name, how_many, len(agrees), f"{divergence.mean():.4f}", f"{agrees.mean():.1%}"]
             )
-            what = f"Mean KL divergence with {name}, after {edits} edits"
-            yield report.target(what, divergence.mean(), _MOST_DIVERGENCE[name], unit="")
-    columns = ["Edit", "In a row", "Tokens predicted", "Mean KL divergence", "Same top token"]
+            if bound is not None:
+                what = f"Mean KL divergence with {name}, {how_many}"
+                yield report.target(what, divergence.mean(), bound, unit="")
+    columns = ["Edit", "How many", "Tokens predicted", "Mean KL divergence", "Same top token"]
     report.table("Moved state against cold, on SmolLM2-360M", columns, rows)
+
+
+def _trials(log: Path) -> Iterator[tuple[str, str, list[_Case], float | None]]:
+    """An edit's name, how many are made, the cases, and the bound on their divergence."""
+    chats = map(_with_short_rules, recorded(log))
+    runs = [calls_only(chats, 4, 500) for _ in range(_RUNS)]
+    long = calls_only(map(_with_short_rules, recorded(log)), _IN_A_ROW + 4, 140)
+
+    def case(run: Chat, edit: Edit, steps: Iterable[int]) -> _Case:
+        ends = [results_in(run)[step] + 1 for step in steps]
+        return [edit(run[:end], n) for n, end in enumerate(ends)], run[ends[-1] :]
+
+    for name, edit in EDITS.items():
+        bound = _MOST_DIVERGENCE[name]
+        yield name, "one", [case(run, edit, [1, 2]) for run in runs], bound
+        yield name, f"{_IN_A_ROW} in a row", [case(long, edit, range(1, _IN_A_ROW + 2))], bound
+    at_once = case(long, lambda chat, n: pruned(chat) if n else chat, [_IN_A_ROW, _IN_A_ROW + 1])
+    yield "pruned results", f"{_IN_A_ROW} at once", [at_once], None
+
+
+def _compare(llm: llamaprefix.Llama, script: Script, chats: list[Chat], rest: Chat) -> NDArray[Any]:
+    """For each token of the reply: the divergence, and whether the top token is the same."""
+    cache = llm.prefix_cache
+    assert cache is not None
+    cache.clear()  # or an earlier case of the same run would be a source too
+    *earlier, last = map(script.render, chats)
+    for prompt in earlier:
+        llm.create_completion(prompt, max_tokens=1)
+    assert cache.lookup(last).shift_tokens
+    reply = script.tokenize("\n".join(message["content"] for message in rest))[:_REPLY_TOKENS]
+    got = _predictions(llm, last, reply)
+    cache.clear()
+    cold = _predictions(llm, last, reply)
+    return np.stack([(np.exp(cold) * (cold - got)).sum(axis=1), cold.argmax(1) == got.argmax(1)])
 
 
 def _with_short_rules(chat: Chat) -> Chat:
