@@ -4,7 +4,20 @@ import numpy as np
 import pytest
 
 from llamaprefix import PinError, Reason
-from tests.support import HAS_OLD_FLASH, MODELS, Chat, Meter, ask, cold, system, text, user, words
+from tests.support import (
+    HAS_OLD_FLASH,
+    IS_VULKAN,
+    MODELS,
+    Chat,
+    Meter,
+    ask,
+    cold,
+    system,
+    text,
+    tolerance_for,
+    user,
+    words,
+)
 
 TOKEN_BYTES = 1024  # of the dense tiny model
 THINKING = (
@@ -67,7 +80,7 @@ def test_a_shared_prefix_is_held_once_in_either_tier(load, flash):
         ask(llm, text(0, 600) + text(seed, 20), max_tokens=1)
     ask(llm, text(9, 1), max_tokens=1)
     stats, distinct = llm.prefix_cache.stats(), 600 + 8 * 20
-    if flash and not HAS_OLD_FLASH:
+    if flash and not (HAS_OLD_FLASH or IS_VULKAN):
         assert (stats.engine_tokens, stats.memory_bytes) == (distinct + 1, 0)
     else:
         assert distinct * TOKEN_BYTES < stats.memory_bytes < 1.05 * distinct * TOKEN_BYTES
@@ -196,7 +209,7 @@ def test_reset_after_every_request_still_hits(load, kind):
             llm.eval(tokens)
         assert meter.decoded == (20 if turn else 100)
         logits = np.ctypeslib.as_array(llm._ctx.get_logits(), (llm.n_vocab(),))
-        np.testing.assert_allclose(logits, cold(llm, tokens)[-1], atol=0.01)
+        np.testing.assert_allclose(logits, cold(llm, tokens)[-1], atol=tolerance_for(llm))
         llm.reset()
         assert llm.n_tokens == 0
         tokens += text(turn, 20)

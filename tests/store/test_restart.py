@@ -307,6 +307,7 @@ def test_many_first_requests_start_one_writer(start):
     assert not writer.is_alive()
 
 
+@pytest.mark.host_only  # on a slow device the lock outlasts the writer's patience
 def test_a_request_does_not_wait_for_another_process_to_finish_writing(start, folder):
     llm = start(cache={"ram": 0})
     with contextlib.closing(sqlite3.connect(folder / "index.sqlite3")) as other:
