@@ -111,8 +111,9 @@ def _trials(log: Path) -> Iterator[tuple[str, str, list[_Case], float | None]]:
         bound = _MOST_DIVERGENCE[name]
         yield name, "one", [case(run, edit, [1, 2]) for run in runs], bound
         yield name, f"{_IN_A_ROW} in a row", [case(long, edit, range(1, _IN_A_ROW + 2))], bound
-    at_once = case(long, lambda chat, n: pruned(chat) if n else chat, [_IN_A_ROW, _IN_A_ROW + 1])
-    yield "pruned results", f"{_IN_A_ROW} at once", [at_once], None
+    for first, how in ((_IN_A_ROW, "at once"), (_IN_A_ROW + 1, "at once, with no new message")):
+        at_once = case(long, lambda chat, n: pruned(chat) if n else chat, [first, _IN_A_ROW + 1])
+        yield "pruned results", f"{_IN_A_ROW} {how}", [at_once], None
 
 
 def _compare(llm: llamaprefix.Llama, script: Script, chats: list[Chat], rest: Chat) -> NDArray[Any]:
