@@ -113,13 +113,8 @@ def main(
             raise typer.BadParameter(f"{name!r} is no part, or needs a file that was not given")
     if shape is not None and shape not in SHAPES:
         raise typer.BadParameter(f"{shape!r} is no shape")
-    is_shaped = set(names) <= {
-        *catalogue,
-        "gpu",
-        "loop",
-        "loop-race",
-        "transfers",
-    }  # then nothing is downloaded
+    # These parts write their own models, so nothing is downloaded for them.
+    is_shaped = set(names) <= {*catalogue, "gpu", "loop", "loop-race", "transfers"}
     setup = Setup(model=model or (apart(shaped_model, "toy") if is_shaped else apart(smollm2)))
     given = dict.fromkeys(peers.SERVER_PEERS, llama_server) | {EXAMPLE_SERVER: example_server}
     programs = {

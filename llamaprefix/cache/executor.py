@@ -69,7 +69,8 @@ class Executor:
         for swap_out in plan.swap_outs:
             self.swap_out(swap_out.branch)
         branch = self._start(plan.start, handle)
-        for steps in _transfers(plan.steps, blobs) if self.engine.is_offloaded else [plan.steps]:
+        alone = ([step] for step in plan.steps)
+        for steps in _transfers(plan.steps, blobs) if self.engine.is_offloaded else alone:
             self._steps(steps, branch, handle, plan.demand.tokens, blobs)
         self.unlock()
         if self.memory.needs_checkpoints:
@@ -336,7 +337,7 @@ class Executor:
     def _steps(
         self, steps: Sequence[Step], branch: Branch, handle: Handle, tokens: Tokens, blobs: Blobs
     ) -> None:
-        if self.engine.is_offloaded and len(steps) > 1:
+        if len(steps) > 1:
             try:
                 self._restore_together(steps, branch, handle, tokens, blobs)
                 return

@@ -6,6 +6,8 @@ written out, so that nothing on its way there can undo the deletion, and the dis
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from llamaprefix.cache.executor import Executor
@@ -15,7 +17,7 @@ from llamaprefix.core.span import Span
 from llamaprefix.core.targets import Overlap, Target
 from llamaprefix.core.tokens import Tokens
 from llamaprefix.store import deletion
-from llamaprefix.store.ledger import NAMESPACE, TENANT, subjects_of
+from llamaprefix.store.ledger import NAMESPACE, TENANT, concerns
 
 
 def forget(manager: KVCacheManager, namespace: str, target: Target) -> int:
@@ -78,9 +80,7 @@ def clear_tenant(manager: KVCacheManager, tenant: str) -> tuple[int, int]:
 
 def clear_subjects(manager: KVCacheManager, subjects: set[bytes]) -> None:
     """Remove the namespaces and tenants that a ledger names by their hashes."""
-
-    def is_named(namespace: str) -> bool:
-        return not subjects.isdisjoint(subjects_of(namespace))
+    is_named = partial(concerns, subjects)
 
     def from_memory(executor: Executor) -> None:
         manager.deletions.note_all()

@@ -212,7 +212,7 @@ class Loader:
         if api.llama_get_memory(llm.ctx) is None or api.llama_model_has_encoder(llm.model):
             raise ConfigError(f"this model can't generate text here: {self._why_not}")
         engine = UncachedEngine(llm.ctx, llm.context_params)
-        engine.is_offloaded = bool(llm.model_params.n_gpu_layers and devices.gpu_backends())
+        engine.is_offloaded = bool(_backends_in_use(llm.model_params))
         pool = engine.pool(one_branch=True, idle_cells_are_free=False)
         loop = EngineLoop(
             KVCacheManager(engine, pool, vocabulary, n_ctx=pool.cells, ram_bytes=0), 1
@@ -228,7 +228,7 @@ class Loader:
         try:
             if self._why_not or (engine := kind(context.ctx, context.params)).kind is None:
                 return False
-            backends = devices.gpu_backends() if context.model.params.n_gpu_layers else set()
+            backends = _backends_in_use(context.model.params)
             engine.is_offloaded = bool(backends)
             pool = engine.pool(
                 one_branch=self._config.deterministic,
@@ -270,7 +270,7 @@ class Loader:
         engine, asked = loop.manager.engine, llm.model_params.n_gpu_layers
         n_layers = self._fit.n_layers if self._fit else api.llama_model_n_layer(llm.model) + 1
         return Chosen(
-            gpu_layers=min(asked, n_layers) if devices.gpu_backends() else 0,
+            gpu_layers=min(asked, n_layers) if _backends_in_use(llm.model_params) else 0,
             n_layers=n_layers,
             cpu_experts=len(self._cpu_experts),
             flash_attn=llm.context_params.flash_attn_type == api.LLAMA_FLASH_ATTN_TYPE_ENABLED,
@@ -321,6 +321,11 @@ def _splicer(
     if isinstance(rotation, str):
         logging.getLogger("llamaprefix.misses").warning("this model can't shift: %s", rotation)
     return Splicer(rotation, vocabulary.ends_a_turn, across_chats=config.shift == "across_chats")
+
+
+def _backends_in_use(params: api.llama_model_params) -> set[str]:
+    """Those of the GPUs, if the model has any layer there."""
+    return devices.gpu_backends() if params.n_gpu_layers else set()
 
 
 def _cures(params: api.llama_context_params, parallel: int) -> dict[Limit, str]:

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from llamaprefix.cache import forgetting
@@ -37,7 +38,7 @@ from llamaprefix.scheduler.loop import EngineLoop
 from llamaprefix.scheduler.reply import Reply
 from llamaprefix.scheduler.request import Params, Request
 from llamaprefix.store.deletion import owner_of
-from llamaprefix.store.ledger import subjects_of
+from llamaprefix.store.ledger import concerns
 
 _PREFETCHERS = 4  # threads that read the disk and encode images for submitted requests
 
@@ -217,7 +218,7 @@ class Model:
 
     def clear_subjects(self, subjects: set[bytes]) -> None:
         """For deletions that were missed, of which only a ledger's hashes are left."""
-        self.forget_text(lambda namespace: not subjects.isdisjoint(subjects_of(namespace)))
+        self.forget_text(partial(concerns, subjects))
         forgetting.clear_subjects(self.manager, subjects)
 
     def forget_text(self, is_deleted: Callable[[str], bool] = lambda _: True) -> None:

@@ -37,6 +37,11 @@ def subjects_of(namespace: str) -> tuple[bytes, bytes]:
     return NAMESPACE + name_of(namespace), TENANT + name_of(owner_of(namespace))
 
 
+def concerns(subjects: set[bytes], namespace: str) -> bool:
+    """Whether a deletion of those subjects takes that namespace."""
+    return not subjects.isdisjoint(subjects_of(namespace))
+
+
 class Ledger:
     """The deletions that a server has ordered, or those that a replica has carried out.
 
