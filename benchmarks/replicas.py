@@ -73,13 +73,13 @@ def _choosing(model: Path) -> float:
     script, vocabulary, router = Script(model), Vocabulary.from_file(model), Router[int]()
     prompter = Prompter(vocabulary, partial(vocabulary.tokenize, namespace=""))
     requests = list(interleaved(script, rules=400, opening=400, turns=_TURNS, users=_USERS))
-    idle, seconds = dict.fromkeys(range(_REPLICAS), 0), []
+    seconds = []
     for number, request in enumerate(requests):
         started = time.perf_counter()
         route = route_of(
             "", Renderer(prompter, 2**20).request(request.arguments["messages"], None)[0]
         )
-        chosen = router.rank(route, idle)[0]
+        chosen = router.rank(route, range(_REPLICAS))[0]
         router.sent(chosen, number, route)
         router.ended(chosen, number)
         seconds.append(time.perf_counter() - started)

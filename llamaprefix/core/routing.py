@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -62,7 +62,6 @@ class Router(Generic[R]):
         """`stride` is the tokens that a fingerprint stands for."""
         self._stride = stride
         self._replicas: dict[R, _Replica] = {}
-        self._ended: dict[Hashable, int] = {}  # Ray may tell of an end before the sending
         self._forks: dict[int, int] = {}  # how many new ways have gone on from a fingerprint
 
     def report(self, replica: R, held: frozenset[int]) -> None:
@@ -73,10 +72,10 @@ class Router(Generic[R]):
         oldest = known.reports - _LOST_REPORTS
         known.queue = {key: each for key, each in known.queue.items() if each.reports > oldest}
 
-    def rank(self, route: Route, running: Mapping[R, int]) -> list[R]:
-        """The replicas, best first. `running` counts requests that other routers sent, too."""
-        self._replicas = {name: self._replicas.get(name) or _Replica() for name in running}
-        mean = sum(each.filled for each in self._replicas.values()) / len(running) or 1.0
+    def rank(self, route: Route, replicas: Iterable[R]) -> list[R]:
+        """The replicas, best first. Any that is not among them is forgotten."""
+        self._replicas = {name: self._replicas.get(name) or _Replica() for name in replicas}
+        mean = sum(each.filled for each in self._replicas.values()) / len(self._replicas) or 1.0
         by_depth = self._missing(route)
         missing = {n: by_depth[each.depth(route.prints)] for n, each in self._replicas.items()}
         room = min(_MOST_ROOM, *missing.values())
@@ -85,32 +84,31 @@ class Router(Generic[R]):
             replica = self._replicas[name]
             rent = room * min(1.0, replica.filled / mean - 1) / 2  # dearer where more went
             queue = _PROMPT_SHARE * sum(each.missing for each in replica.queue.values())
-            queue += RUNNING_TOKENS * max(running[name], len(replica.queue))
+            queue += RUNNING_TOKENS * len(replica.queue)
             return missing[name] + queue + rent, replica.filled
 
-        return sorted(running, key=cost)
+        return sorted(self._replicas, key=cost)
 
-    def sent(self, name: R, request: Hashable, route: Route) -> None:
+    def sent(self, name: R, request: Hashable, route: Route, *, stores: bool = True) -> None:
+        """A request that stores nothing counts only while it is in the queue."""
         replica = self._replicas.setdefault(name, _Replica())
+        missing = route.length - self._stride * replica.depth(route.prints)
+        replica.queue[request] = _Queued(route if stores else Route(), missing, replica.reports)
+        if not stores:
+            return
         known = max(each.depth(route.prints) for each in self._replicas.values())
         if 0 < known < len(route.prints):
             parting = route.prints[known - 1]
             self._forks[parting] = self._forks.pop(parting, 0) + 1
             _trim(self._forks)
-        missing = route.length - self._stride * replica.depth(route.prints)
         for each in self._replicas.values():
             each.filled *= _FADE ** (1 / math.sqrt(len(self._replicas)))
         replica.filled += missing
-        if not self._ended.pop(request, 0):
-            replica.queue[request] = _Queued(route, missing, replica.reports)
         replica.remember(route)
 
     def ended(self, name: R, request: Hashable) -> None:
         if (replica := self._replicas.get(name)) and request in replica.queue:
             replica.remember(replica.queue.pop(request).route)
-        else:
-            self._ended[request] = 1
-            _trim(self._ended)
 
     def _missing(self, route: Route) -> list[float]:
         """For each depth that a replica may have, what the rest costs. A much shared prefix costs

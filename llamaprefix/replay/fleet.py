@@ -46,7 +46,7 @@ def replay_on(trace: Trace, capacity: int, replicas: int, *, by_prefix: bool) ->
                 for replica, cache in enumerate(caches):
                     router.report(replica, digest(cache.loop.manager))
             route = Route(route_of("", pages).prints, prompt.length)
-            router.sent(replica := router.rank(route, running)[0], number, route)
+            router.sent(replica := router.rank(route, range(replicas))[0], number, route)
         else:
             replica = min(rng.sample(range(replicas), min(2, replicas)), key=running.__getitem__)
         reused.append(trace.tokens(prompt, caches[replica].serve(pages)))

@@ -6,20 +6,20 @@ import numpy as np
 
 from llamaprefix.cache import fingerprints
 from llamaprefix.cache.fingerprints import digest, route_of
-from llamaprefix.core.routing import STRIDE, Router
+from llamaprefix.core.routing import STRIDE, Route, Router
 from llamaprefix.replay.null import TokenCache
 from tests.support import ask, text
 
-IDLE = dict.fromkeys("abcd", 0)
+REPLICAS = "abcd"
 
 
 def route(*parts, namespace=""):
     return route_of(namespace, np.array([t for part in parts for t in text(*part)], np.int32))
 
 
-def send(router, each, running=IDLE, end=True):
-    replica, request = router.rank(each, running)[0], object()
-    router.sent(replica, request, each)
+def send(router, each, end=True, stores=True):
+    replica, request = router.rank(each, REPLICAS)[0], object()
+    router.sent(replica, request, each, stores=stores)
     if end:
         router.ended(replica, request)
     return replica
@@ -39,21 +39,31 @@ def test_a_request_gives_way_only_to_a_queue_that_costs_more_than_decoding():
     router = Router()
     home = send(router, route((1, 1000)))
     again = route((1, 1000), (2, 20))
-    assert router.rank(again, IDLE | {home: 2})[0] == home
-    assert router.rank(again, IDLE | {home: 12})[0] != home
+    for request in range(12):
+        assert request > 2 or router.rank(again, REPLICAS)[0] == home
+        router.sent(home, request, Route())
+    assert router.rank(again, REPLICAS)[0] != home
+    for request in range(12):
+        router.ended(home, request)
     router.sent(home, "long", route((3, 20_000)))
-    assert router.rank(again, IDLE)[0] != home
+    assert router.rank(again, REPLICAS)[0] != home
     router.ended(home, "long")
-    assert router.rank(again, IDLE)[0] == home
-    router.ended(home, "quick")  # told in the wrong order
-    router.sent(home, "quick", route((4, 20_000)))
-    assert router.rank(again, IDLE)[0] == home
+    assert router.rank(again, REPLICAS)[0] == home
+
+
+def test_requests_that_store_nothing_spread_and_leave_no_trace():
+    router, chat = Router(), route((1, 1000))
+    assert {send(router, chat, end=False, stores=False) for _ in REPLICAS} == set(REPLICAS)
+    router = Router()
+    router.sent("c", "private", chat, stores=False)
+    router.ended("c", "private")
+    assert router.rank(chat, REPLICAS) == list(REPLICAS)
 
 
 def test_an_idle_replica_keeps_its_chat_however_much_is_new():
     router = Router()
     home = send(router, route((1, 400)))
-    assert router.rank(route((1, 400), (2, 5000)), IDLE)[0] == home
+    assert router.rank(route((1, 400), (2, 5000)), REPLICAS)[0] == home
 
 
 def test_reports_overrule_old_choices_but_not_the_latest():
@@ -61,10 +71,10 @@ def test_reports_overrule_old_choices_but_not_the_latest():
     assert send(router, chat) == "a"
     router.report("c", frozenset(chat.prints[:8]))
     router.report("a", frozenset())  # it may have been taken before the request arrived
-    assert router.rank(chat, IDLE)[0] == "a"
+    assert router.rank(chat, REPLICAS)[0] == "a"
     router.report("a", frozenset())
-    assert router.rank(chat, IDLE)[0] == "c"
-    assert router.rank(chat, {"a": 0, "e": 0}) == ["e", "a"]
+    assert router.rank(chat, REPLICAS)[0] == "c"
+    assert router.rank(chat, "ae") == ["e", "a"]
 
 
 def test_a_digest_has_what_is_held_by_namespace_and_nothing_private(load):

@@ -125,14 +125,14 @@ def test_the_life_tables_count_exactly_past_their_horizon():
 
 
 def test_a_replica_is_not_shunned_for_ever_for_requests_whose_end_was_never_heard():
-    router, idle = Router(), {"a": 0, "b": 0}
+    router = Router()
     chat = route_of("", np.array(text(0, 640), np.int32))
     for request in range(100):
         router.sent("a", request, chat)
-    assert router.rank(chat, idle)[0] == "b"
+    assert router.rank(chat, "ab")[0] == "b"
     for _ in range(400):
         router.report("a", frozenset(chat.prints))
-    assert router.rank(chat, idle)[0] == "a"
+    assert router.rank(chat, "ab")[0] == "a"
 
 
 @pytest.mark.heals

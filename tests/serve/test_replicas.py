@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -70,6 +71,28 @@ def test_chats_spread_over_the_replicas_and_each_returns_to_its_own(server):
         assert report["engine_tokens"] + report["ram_tokens"] > reply.usage.prompt_tokens
         *_, last = chat(client, messages, stream=True, stream_options={"include_usage": True})
         assert cached(last) > reply.usage.prompt_tokens
+
+
+def test_short_chats_spread_and_stay_while_all_replicas_are_asked_for_metrics(server):
+    """One fingerprint is worth less than one request in a queue, so any miscount shows."""
+    client, is_done = server.client("red"), threading.Event()
+    before = by_replica(server, "entries")
+
+    def scrape():
+        while not is_done.is_set():
+            server.samples("all")
+
+    with ThreadPoolExecutor(1) as pool:
+        scraping = pool.submit(scrape)
+        try:
+            for number in range(30):
+                messages = [user(f"{number:02}" * 50)]
+                chat(client, messages)
+                assert cached(chat(client, messages)) == 118
+        finally:
+            is_done.set()
+        scraping.result()
+    assert min(count - before[name] for name, count in by_replica(server, "entries").items()) >= 12
 
 
 def test_keys_namespaces_and_limits_are_the_single_server_s(server):
@@ -182,4 +205,4 @@ def test_the_router_reads_what_replicas_report(psutil):
     router._read_reports(
         {name: SimpleNamespace(routing_stats={"serial": 1, "held": h}) for name, h in held.items()}
     )
-    assert router._rule.rank(route, dict.fromkeys(held, 0))[0] == "b"
+    assert router._rule.rank(route, held)[0] == "b"

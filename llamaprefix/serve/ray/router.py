@@ -11,7 +11,11 @@ from llamaprefix.core.routing import Route, Router
 
 
 class PrefixRouter(RequestRouter):
-    """A call's `route` argument has the fingerprints. One with `stores=False` leaves no trace."""
+    """A call's `route` argument has the fingerprints. One with `stores=False` leaves no trace.
+
+    It counts the queues itself. Ray's count is a replica's last answer, which may include a call
+    that has since ended, and each of our broadcasts keeps that answer from expiring.
+    """
 
     queue_len_response_deadline_s = 1.0  # after Ray's tenth, a busy replica would lose its chats
 
@@ -31,16 +35,17 @@ class PrefixRouter(RequestRouter):
         if pending_request is not None:
             route = pending_request.kwargs.get("route", route)
             pending_request.routing_context.should_backoff = True  # if all are full
-        running = {name: self.replica_queue_len_cache.get(name) or 0 for name in replicas}
-        return [[replicas[name]] for name in self._rule.rank(route, running)]
+        return [[replicas[name]] for name in self._rule.rank(route, replicas)]
 
-    def on_request_routed(
-        self, pending_request: PendingRequest, replica_id: ReplicaID, result: object
-    ) -> None:
-        arguments = pending_request.kwargs
-        if "route" in arguments and arguments.get("stores", True):
-            request = pending_request.metadata.internal_request_id
-            self._rule.sent(replica_id, request, arguments["route"])
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        """Ray's hook `on_request_routed` comes a round trip later, when a burst has long passed."""
+        replica = await super()._choose_replica_for_request(pending_request, is_retry=is_retry)
+        request, arguments = pending_request.metadata.internal_request_id, pending_request.kwargs
+        route, stores = arguments.get("route", Route()), arguments.get("stores", False)
+        self._rule.sent(replica.replica_id, request, route, stores=stores)
+        return replica
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
         self._rule.ended(replica_id, internal_request_id)
