@@ -49,8 +49,9 @@ def test_streams_have_no_threads_and_the_loops_thread_outlives_them():
 
 
 def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch):
+    """It counts in mid-stream: how many steps a request's start takes is a matter of timing."""
     monkeypatch.setattr(runner, "STREAM_SECONDS", 0)  # as on a model with slower steps
-    calls, root = [0], str(Path(llamaprefix.__file__).parent)
+    calls, at_decodes, root = [0], [], str(Path(llamaprefix.__file__).parent)
 
     def count(frame, event, argument):
         calls[0] += event == "call" and frame.f_code.co_filename.startswith(root)
@@ -58,13 +59,8 @@ def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch)
     def read_at_once(real, *arguments):
         """Or tokens would share the calls that send them."""
         time.sleep(0.002)
+        at_decodes.append(calls[0])
         return real(*arguments)
-
-    def calls_for(seed, length):
-        start = calls[0]
-        body = {"max_tokens": length, "logit_bias": {EOS: -100}, "temperature": 0.7, "seed": 1}
-        assert len(server.chat([user(words(seed, 300))], stream=True, **body)) > 0.9 * length
-        return calls[0] - start
 
     with contextlib.ExitStack() as stack:
         threading.setprofile(count)
@@ -72,8 +68,9 @@ def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch)
         server = stack.enter_context(routes(tiny_model(), {"lookahead": False, "draft": False}))
         stack.enter_context(wrapped("llama_decode", read_at_once))
         server.model.observers.clear()
-        calls_for(0, 10)
-        assert 20 < (calls_for(1, 330) - calls_for(2, 10)) / 320 <= 40
+        body = {"max_tokens": 500, "logit_bias": {EOS: -100}, "temperature": 0.7, "seed": 1}
+        assert len(server.chat([user(words(1, 300))], stream=True, **body)) > 250
+    assert 20 < (at_decodes[-1] - at_decodes[-321]) / 320 <= 40
 
 
 def test_a_finished_request_is_freed_without_the_garbage_collector():
