@@ -41,24 +41,26 @@ class Broadcasts:
         return max(map(unless_refused, replies), key=lambda reply: list(reply.values()))
 
     async def clear(self, tenant: Tenant, salt: str | None) -> Json:
-        replies = list(map(unless_refused, await asyncio.shield(self._delete(tenant, salt, salt))))
+        of_namespace, of_tenant = subjects_of(namespace := tenant.namespace(salt))
+        subject = of_tenant if salt is None else of_namespace
+        clearing = self._delete(namespace, subject, "clear", tenant, salt)
+        replies = list(map(unless_refused, await asyncio.shield(clearing)))
         return {name: max(reply[name] for reply in replies) for name in replies[0]}
 
-    async def _delete(
-        self, tenant: Tenant, salt: str | None, what: Query | str | None
-    ) -> list[Any]:
-        namespace = tenant.namespace(salt)
-        of_namespace, of_tenant = subjects_of(namespace)
+    async def _delete(self, namespace: str, subject: bytes, method: str, *args: Any) -> list[Any]:
+        """`subject` is what a replica that misses this call will have to clear."""
         async with self._lock:
             owed = await self._deletions.owed(namespace)
-            async with self._deletions.ordering(of_tenant if what is None else of_namespace) as new:
-                return await ask_all(self._replicas, "delete", tenant, what, owed, new, must=True)
+            async with self._deletions.ordering(subject) as entry:
+                return await ask_all(self._replicas, method, *args, owed, entry, must=True)
 
     async def _change(self, action: Action, tenant: Tenant, request: Query) -> list[Any]:
+        namespace = tenant.namespace(request.salt)
         if action == "forget":
-            return await self._delete(tenant, request.salt, request)
+            of_namespace, _ = subjects_of(namespace)
+            return await self._delete(namespace, of_namespace, "forget", tenant, request)
         async with self._lock:
-            call = tenant, request, await self._deletions.owed(tenant.namespace(request.salt))
+            call = tenant, request, await self._deletions.owed(namespace)
             if action == "unpin":
                 return await ask_all(self._replicas, "act", action, *call, must=True)
             key, boards = (tenant, name_of(request)), await ask_all(self._replicas, "pins")

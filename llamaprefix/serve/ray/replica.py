@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import os
 from array import array
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
 
 import ray
@@ -75,26 +76,29 @@ class Replica:
         finally:
             self._is_changed |= action != "lookup"
 
-    async def delete(
-        self, tenant: Tenant, what: Query | str | None, owed: list[Entry], entry: Entry
+    async def forget(
+        self, tenant: Tenant, chat: Query, owed: list[Entry], entry: Entry
     ) -> Json | Refusal:
-        """Forget a chat, or clear a salt, or with None every salt."""
+        return await self._delete(partial(self._service.act, "forget", tenant, chat), owed, entry)
+
+    async def clear(
+        self, tenant: Tenant, salt: str | None, owed: list[Entry], entry: Entry
+    ) -> Json | Refusal:
+        return await self._delete(partial(self._service.clear, tenant, salt), owed, entry)
+
+    async def _delete(
+        self, delete: Callable[[], Awaitable[Json]], owed: list[Entry], entry: Entry
+    ) -> Json | Refusal:
+        """Unless the fault is ours, even a refused deletion leaves nothing to catch up with."""
         reply: Json | Refusal
         try:
             await self._deletions.catch_up(owed)
-            try:
-                if isinstance(what, Query):
-                    reply = await self._service.act("forget", tenant, what)
-                else:
-                    reply = await self._service.clear(tenant, what)
-            except Refusal as refusal:
-                if refusal.status >= 500:
-                    raise
-                reply = refusal  # the client's own fault, so there is nothing left to do
-            await self._deletions.note([entry])
+            reply = await delete()
         except Refusal as refusal:
             reply = refusal
         self._is_changed = True
+        if not (isinstance(reply, Refusal) and reply.status >= 500):
+            await self._deletions.note([entry])
         return reply
 
     async def deletions_checksum(self) -> int:
