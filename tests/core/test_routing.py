@@ -39,8 +39,10 @@ def test_a_request_gives_way_only_to_a_queue_that_costs_more_than_decoding():
     router = Router()
     home = send(router, route((1, 1000)))
     again = route((1, 1000), (2, 20))
-    for request in range(12):
-        assert request > 2 or router.rank(again, REPLICAS)[0] == home
+    for request in range(2):
+        router.sent(home, request, Route())
+    assert router.rank(again, REPLICAS)[0] == home
+    for request in range(2, 12):
         router.sent(home, request, Route())
     assert router.rank(again, REPLICAS)[0] != home
     for request in range(12):

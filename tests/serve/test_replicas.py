@@ -74,7 +74,7 @@ def test_chats_spread_over_the_replicas_and_each_returns_to_its_own(server):
 
 
 def test_short_chats_spread_and_stay_while_all_replicas_are_asked_for_metrics(server):
-    """One fingerprint is worth less than one request in a queue, so any miscount shows."""
+    """One fingerprint is worth less than one request in a queue, so a miscount can move a chat."""
     client, is_done = server.client("red"), threading.Event()
     before = by_replica(server, "entries")
 

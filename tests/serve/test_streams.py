@@ -58,7 +58,7 @@ def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch)
 
     def read_at_once(real, *arguments):
         """Or tokens would share the calls that send them."""
-        time.sleep(0.002)
+        time.sleep(0.005)
         at_decodes.append(calls[0])
         return real(*arguments)
 
@@ -69,7 +69,7 @@ def test_a_token_of_a_lone_stream_makes_at_most_forty_calls_of_ours(monkeypatch)
         stack.enter_context(wrapped("llama_decode", read_at_once))
         server.model.observers.clear()
         body = {"max_tokens": 500, "logit_bias": {EOS: -100}, "temperature": 0.7, "seed": 1}
-        assert len(server.chat([user(words(1, 300))], stream=True, **body)) > 250
+        assert len(server.chat([user(words(1, 300))], stream=True, **body)) > 0.9 * 500
     assert 20 < (at_decodes[-1] - at_decodes[-321]) / 320 <= 40
 
 
