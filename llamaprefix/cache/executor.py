@@ -43,8 +43,9 @@ class Executor:
     """Applies each operation to the engine, and then records it in the `CacheState`.
 
     It repairs nothing after an exception. While the two may disagree about a sequence, it names
-    that sequence in `unsure` or `decoding`, which is all that recovery.py needs. It belongs to the
-    manager, which lends it to other code only for the length of a `change`.
+    that sequence in `unsure` or `decoding`. Those and the engine's `torn` are all that recovery.py
+    needs. It belongs to the manager, which lends it to other code only for the length of a
+    `change`.
     """
 
     def __init__(self, engine: Engine, ram: RamTier) -> None:
@@ -311,8 +312,8 @@ class Executor:
         try:
             return save(*args, **kwargs)
         except StateError as error:
+            self.engine.go_on_after(error)
             log.warning("%s; it will be decoded again", error)
-            self.engine.reset_scratch()
             return None
 
     def _start(self, start: Take | Fork | Open, handle: Handle) -> Branch:
@@ -341,8 +342,8 @@ class Executor:
             try:
                 self._restore_together(steps, branch, handle, tokens, blobs)
                 return
-            except StateError:  # one by one, the block that is at fault shows
-                self.engine.reset_scratch()
+            except StateError as error:  # one by one, the block that is at fault shows
+                self.engine.go_on_after(error)
         for step in steps:
             self._step(step, branch, handle, tokens, blobs)
 

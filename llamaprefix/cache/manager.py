@@ -392,6 +392,7 @@ class KVCacheManager:
         executor.unlock()
         executor.decoding = []
         executor.unsure.clear()
+        self.engine.torn.clear()
         if self._was_cut_short:
             self._audit_or_empty()
         branches = self.state.branches

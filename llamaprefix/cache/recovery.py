@@ -10,14 +10,15 @@ def repair(executor: Executor, *, engine_failed: bool) -> None:
     """Settle the sequences that an interrupted operation was touching. Safe to repeat."""
     state, engine = executor.state, executor.engine
     engine.reset_scratch()
-    for part in executor.decoding:
-        _settle_decode(executor, part, engine_failed)
-    executor.decoding = []
-    for seq in executor.unsure:
+    executor.unsure |= engine.torn
+    for seq in executor.unsure:  # first, since settling a decode may save any other sequence
         engine.remove(seq)
         if seq in state.branches:
             state.close(state.branches[seq])
     executor.unsure.clear()
+    for part in executor.decoding:
+        _settle_decode(executor, part, engine_failed)
+    executor.decoding = []
 
 
 def _settle_decode(executor: Executor, decoding: Decoding, engine_failed: bool) -> None:

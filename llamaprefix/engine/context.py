@@ -44,6 +44,9 @@ class LlamaEngine:
     """The `Engine` that calls llama.cpp's memory, decode and state functions, for one context.
 
     It owns the batch and the last sequence id, which is scratch and is empty between calls.
+
+    A call that is cut short may *tear* a sequence: it lacks cells, though its positions need not
+    show that. Such a sequence is in `torn` until it is removed, and must not be read or decoded.
     """
 
     signature: Signature  # the proof at load sets it
@@ -70,6 +73,7 @@ class LlamaEngine:
         self._has_attention = not self._has_partial or len(self._empty) > len(self._empty_partial)
 
         self.decoded = 0  # tokens that have gone to llama_decode
+        self.torn: set[int] = set()
         self._batch = BatchBuffer(self.n_batch)
         self._keeps_snapshots = api.llama_n_rs_seq(ctx) > 0
 
@@ -151,13 +155,21 @@ class LlamaEngine:
 
     def clear(self) -> None:
         api.llama_memory_clear(self._memory, True)
+        self.torn.clear()
 
     def remove(self, seq: int) -> None:
         if not api.llama_memory_seq_rm(self._memory, seq, -1, -1):
             raise EngineError(f"llama.cpp refused to remove sequence {seq}")
+        self.torn.discard(seq)
 
     def reset_scratch(self) -> None:
         self.remove(self._scratch)
+
+    def go_on_after(self, error: StateError) -> None:
+        """Clean up after a copy that failed. If it tore a sequence, raise its error again."""
+        if self.torn:
+            raise error
+        self.reset_scratch()
 
     def seq_rm(self, seq: int, length: int) -> bool:
         """Remove positions from `length` on, unless a recurrent state refuses."""
@@ -167,8 +179,10 @@ class LlamaEngine:
         """Keep `length` cells. A recurrent state stays ahead until a checkpoint is loaded."""
         if not self.seq_rm(seq, length):
             self.seq_cp(seq, self._scratch, 0, length)
-            self.remove(seq)
+            self.torn.add(seq)
+            self.seq_rm(seq, 0)
             self._take_scratch(seq, length)
+            self.torn.remove(seq)
 
     def seq_cp(self, source: int, target: int, start: int, stop: int) -> None:
         """Let `target` hold the cells of `source` at [start, stop) too. No state is copied.
@@ -227,7 +241,9 @@ class LlamaEngine:
         return self._read(seq, _PARTIAL, size) if room(size) else None
 
     def load_checkpoint(self, seq: int, blob: Blob) -> None:
+        self.torn.add(seq)  # if it refuses the state, llama.cpp may empty the whole sequence
         self._write(seq, blob, _PARTIAL)
+        self.torn.remove(seq)
 
     def save_sequence(self, seq: int) -> Blob:
         return self._read(seq, _WHOLE)

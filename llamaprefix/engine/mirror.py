@@ -8,6 +8,7 @@ cell, and on a long chat plain attention over that sequence's cells alone is muc
 from __future__ import annotations
 
 import logging
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -82,6 +83,7 @@ class MirroredEngine(LlamaEngine):
         super().__init__(ctx, params)
         self.mirror = mirror
         self._pool = LlamaEngine(ctx, params)  # the same context, with no regard for the mirror
+        self._pool.torn = self.torn
         self._window = self.kind.window_size if self.kind else 0
         self._copies: dict[int, _Copy] = {}  # by the pool's sequence
         self._n_decodes = 0
@@ -95,6 +97,7 @@ class MirroredEngine(LlamaEngine):
             except StateError as error:
                 if len(runs) > 1:  # some may have been decoded
                     raise
+                self.go_on_after(error)
                 log.warning("%s; decoding with flash attention instead", error)
         for run in runs:
             if run.seq in self._copies:
@@ -218,7 +221,7 @@ class MirroredEngine(LlamaEngine):
                 section = self.mirror.read(self.mirror.save_sequence(copy.stream)).sections[0]
                 own = sorted(section.positions.tolist()) if section else []
                 pooled = sorted(position for position, seqs in cells if seq in seqs)
-                if own[: len(pooled)] != pooled:
+                if own[: len(pooled)] != pooled or len(pooled) < bisect_left(own, copy.pooled):
                     raise ConsistencyError("the mirror does not go on from its sequence")
                 cells += ((position, frozenset([seq])) for position in own[len(pooled) :])
         return cells
@@ -266,10 +269,9 @@ class MirroredEngine(LlamaEngine):
         self._copies.pop(seq, None)
 
     def _write_back(self, seq: int) -> None:
-        """If it is cut short, doing it again puts the pool right."""
+        """If it is cut short and the sequence is not torn, doing it again puts the pool right."""
         if (copy := self._copies.get(seq)) is None or not copy.is_ahead:
             return
-        self._pool.reset_scratch()
         self._pool.truncate(seq, copy.pooled)
         state = self.mirror.read(self.mirror.save_sequence(copy.stream))
         full, windows = state.sections[: self._n_sections], state.sections[self._n_sections :]

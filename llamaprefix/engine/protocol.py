@@ -13,6 +13,7 @@ from llamaprefix.engine.batch import Run
 from llamaprefix.engine.projector import Image
 from llamaprefix.engine.signature import Signature
 from llamaprefix.engine.watch import ContextWatch
+from llamaprefix.errors import StateError
 
 Logits = NDArray[np.float32]
 Room = Callable[[int], bool]  # is told the size of a state before it is saved, and may refuse it
@@ -32,6 +33,7 @@ class Engine(Protocol):
     is_offloaded: bool  # its state is on a GPU, where each transfer has a cost of its own
     failure: str | None  # why its device can't decode, if the last decode showed that
     signature: Signature  # of the weights as they were loaded
+    torn: set[int]  # sequences that may have lost cells to a call that was cut short
 
     def decode(self, runs: Sequence[Run]) -> list[Logits]: ...
     def decode_image(self, seq: int, position: int, image: Image) -> None: ...
@@ -60,6 +62,7 @@ class Engine(Protocol):
     def load_checkpoint(self, seq: int, blob: Blob) -> None: ...
     def save_sequence(self, seq: int) -> Blob: ...
     def load_sequence(self, seq: int, blob: Blob) -> None: ...
+    def go_on_after(self, error: StateError) -> None: ...
 
     # Sharing the context with other code.
     def hand_over(self) -> None: ...

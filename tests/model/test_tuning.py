@@ -101,6 +101,14 @@ def test_check_sees_what_the_mirror_has_lost_and_writes_nothing_back(served, los
         llm.prefix_cache.check()
 
 
+def test_check_sees_what_the_pool_has_lost_behind_a_copy_in_the_mirror(served):
+    llm = served()
+    ask(llm, text(1, 300), 20)
+    engine_of(llm)._pool.remove(0)
+    with pytest.raises(ConsistencyError):
+        llm.prefix_cache.check()
+
+
 def test_a_short_chat_stays_in_the_pool(served):
     llm = served()
     with kernels(llm) as seen:

@@ -1,0 +1,118 @@
+"""A fault at any call that moves state between the mirror and the pool leaves no wrong state."""
+
+import contextlib
+import itertools
+
+import pytest
+
+from llamaprefix import StateError
+from llamaprefix.engine import mirror
+from tests.support import EOS, Fault, ask, costing, needs_free_idle_cells, text, wrapped
+
+KINDS = ["dense", "swa", "hybrid", "qwen35"]
+LOADS = ["llama_state_seq_set_data", "llama_state_seq_set_data_ext"]
+CHANGES = [*LOADS, "llama_memory_seq_cp", "llama_memory_seq_rm"]
+GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
+pytestmark = [needs_free_idle_cells, pytest.mark.host_only, pytest.mark.heals]
+
+
+class Chats:
+    """Four open streams fill the mirror, and each is ahead of what the pool has of it."""
+
+    def __init__(self, llm):
+        self.llm, self.tokens, self.streams = llm, [], []
+        llm.prefix_cache.clear()
+        for n in range(4):
+            self.streams.append(llm(text(n, 40), max_tokens=9, stream=True, **GREEDY))
+            said = "".join(next(self.streams[-1])["choices"][0]["text"] for _ in range(3))
+            self.tokens.append(text(n, 40) + list(said.encode())[:-1])
+        engine = llm._prefix_loaded.backend.manager.engine
+        assert sum(copy.is_ahead for copy in engine._copies.values()) == 4
+
+    def fork_one(self):
+        self.llm(self.tokens[0] + text(9, 3), max_tokens=1)
+
+    def push_one_out_of_the_mirror(self):
+        self.llm(text(4, 70), max_tokens=3, **GREEDY)
+
+    def swap_one_out(self):
+        manager = self.llm._prefix_loaded.backend.manager
+        manager.change(lambda e: [e.swap_out(b) for b in list(e.state.branches.values())[:1]])
+
+    def pin_one(self):
+        self.llm.prefix_cache.pin(self.tokens[0]).release()
+
+    def assert_whole(self):
+        """First from the engine's cells, and then from what RAM has saved of them."""
+        self.llm.prefix_cache.check()
+        ask(self.llm, self.tokens[1] + text(7, 3), 1)
+        self.llm._prefix_loaded.backend.manager.change(lambda executor: executor.isolate(None))
+        for tokens, stream in zip(self.tokens, self.streams, strict=True):
+            stream.close()
+            ask(self.llm, tokens + text(8, 3), 1)
+
+
+ACTIONS = [Chats.fork_one, Chats.push_one_out_of_the_mirror, Chats.swap_one_out, Chats.pin_one]
+each_action = pytest.mark.parametrize("action", ACTIONS, ids=lambda action: action.__name__)
+
+
+@pytest.fixture(params=KINDS)
+def llm(request, load, monkeypatch):
+    costing(monkeypatch, further_token=0.02)
+    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 1), ("_LEAST_FILL", 0)):
+        monkeypatch.setattr(mirror, name, value)
+    monkeypatch.setattr(mirror, "_RECENT", 0)
+    cache = {"tune": True, "lookahead": False, "ram": "16MiB", "parallel": 8}
+    return load(request.param, cache, n_ctx=256, n_gpu_layers=0)
+
+
+@contextlib.contextmanager
+def refusal(nth):
+    """llama.cpp finds the nth state that it loads too short. Yields a list that then has it."""
+    count, refused = itertools.count(), []
+
+    def load(real, ctx, data, size, *rest):
+        if next(count) == nth:
+            refused.append(size)
+            size -= 5
+        return real(ctx, data, size, *rest)
+
+    with wrapped(LOADS[0], load), wrapped(LOADS[1], load), contextlib.suppress(StateError):
+        yield refused
+
+
+@contextlib.contextmanager
+def interrupt(nth, calls):
+    with (
+        Fault(nth, after=True, calls=calls, may_miss=nth > 0) as fault,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        yield fault
+
+
+@each_action
+def test_a_refused_copy_leaves_no_wrong_state(llm, action):
+    for nth in itertools.count():
+        chats = Chats(llm)
+        with refusal(nth) as refused:
+            action(chats)
+        chats.assert_whole()
+        if not refused:
+            break
+    assert nth > 0
+
+
+@each_action
+@pytest.mark.parametrize("is_second", [False, True], ids=["one", "one during the retry"])
+@pytest.mark.sweep
+def test_an_interrupt_leaves_no_wrong_state(llm, action, is_second):
+    for nth in itertools.count():
+        chats = Chats(llm)
+        if is_second:  # the pool then has a state that is ahead of what it is known to have
+            with interrupt(1, LOADS):
+                chats.fork_one()
+        with interrupt(nth, CHANGES) as fault:
+            action(chats)
+        chats.assert_whole()
+        if not fault.fired_on:
+            break
