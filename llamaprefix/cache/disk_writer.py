@@ -209,8 +209,8 @@ class DiskWriter:
                 if is_missing and (blob := executor.checkpoint_at(span)) is not None:
                     pending.blobs[span.end, span.end] = blob
         except StateError as error:
-            engine.go_on_after(error)
             log.warning("%s; it is not saved to disk", error)
+            engine.reset_scratch()
             return True
         pending.blobs = dict(sorted(pending.blobs.items()))
         pending.tokens, pending.tip = tokens[:start], tip if start == tip.end else None

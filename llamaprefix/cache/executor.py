@@ -120,13 +120,13 @@ class Executor:
     def generate(self, parts: list[Decoding], sample: NextTokens) -> None:
         """Decode a token of each part, and then those that `sample` gives, until it gives none."""
         logits = self.decode(parts)
-        starts = [(p.branch.seq, self.position(p.branch, p.start), p.start) for p in parts]
+        starts = [(p.branch.seq, self.position(p.branch, p.start), p) for p in parts]
         for step in itertools.count(1):
             if not (tokens := sample(logits)):
                 return
             runs = []
-            for (seq, position, start), token in zip(starts, tokens, strict=True):
-                runs.append(Run(seq, position + step, token, 1, n_cells=start + step))
+            for (seq, position, p), token in zip(starts, tokens, strict=True):
+                runs.append(Run(seq, position + step, token, 1, p.stays_in_pool, p.start + step))
             logits = self.engine.decode(runs)
 
     def commit(self, counts: list[int]) -> None:
@@ -312,8 +312,8 @@ class Executor:
         try:
             return save(*args, **kwargs)
         except StateError as error:
-            self.engine.go_on_after(error)
             log.warning("%s; it will be decoded again", error)
+            self.engine.reset_scratch()
             return None
 
     def _start(self, start: Take | Fork | Open, handle: Handle) -> Branch:
@@ -342,8 +342,8 @@ class Executor:
             try:
                 self._restore_together(steps, branch, handle, tokens, blobs)
                 return
-            except StateError as error:  # one by one, the block that is at fault shows
-                self.engine.go_on_after(error)
+            except StateError:  # one by one, the block that is at fault shows
+                self.engine.reset_scratch()
         for step in steps:
             self._step(step, branch, handle, tokens, blobs)
 

@@ -154,7 +154,7 @@ class KVCacheManager:
         """
 
         def caught_up() -> T:
-            if self._was_cut_short or self.executor.decoding:
+            if self._was_cut_short or self.executor.decoding or self.engine.torn:
                 self._recover()
             while self._released:
                 self._retire(self._released.popleft())
@@ -533,6 +533,7 @@ class KVCacheManager:
             self.start_afresh()
 
     def _recover(self) -> None:
+        self._was_cut_short = True
         self.executor.unlock()
         self._audit_or_empty()
         recovery.repair(self.executor, engine_failed=self._engine_failed)

@@ -21,7 +21,7 @@ class Run(NamedTuple):
     position: int
     tokens: Tokens
     rows: int  # so many of the last tokens ask for logits
-    stays_in_pool: bool = False  # its caller may read the logits from the context itself
+    stays_in_pool: bool = False  # as when its caller may read the logits from the context itself
     n_cells: int = 0  # at most so many come before it; images can make them more than positions
 
 

@@ -46,7 +46,7 @@ class LlamaEngine:
     It owns the batch and the last sequence id, which is scratch and is empty between calls.
 
     A call that is cut short may *tear* a sequence: it lacks cells, though its positions need not
-    show that. Such a sequence is in `torn` until it is removed, and must not be read or decoded.
+    show that. Such a sequence is in `torn` until it is removed.
     """
 
     signature: Signature  # the proof at load sets it
@@ -164,12 +164,6 @@ class LlamaEngine:
 
     def reset_scratch(self) -> None:
         self.remove(self._scratch)
-
-    def go_on_after(self, error: StateError) -> None:
-        """Clean up after a copy that failed. If it tore a sequence, raise its error again."""
-        if self.torn:
-            raise error
-        self.reset_scratch()
 
     def seq_rm(self, seq: int, length: int) -> bool:
         """Remove positions from `length` on, unless a recurrent state refuses."""

@@ -73,6 +73,7 @@ class MirroredEngine(LlamaEngine):
     The mirror is a second context. A long sequence that decodes a few tokens at a time is copied
     there, and goes on there. The pool keeps room for its new cells, and gets them, with the window
     or recurrent state, before anything else reads it. Any other change in the pool ends the copy.
+    If a write-back tears the pool's part, the copy can still decode, but its cells can't be read.
 
     To its callers it is a plain `LlamaEngine`.
     """
@@ -97,7 +98,7 @@ class MirroredEngine(LlamaEngine):
             except StateError as error:
                 if len(runs) > 1:  # some may have been decoded
                     raise
-                self.go_on_after(error)
+                self.reset_scratch()
                 log.warning("%s; decoding with flash attention instead", error)
         for run in runs:
             if run.seq in self._copies:
@@ -164,7 +165,7 @@ class MirroredEngine(LlamaEngine):
         if not self.mirror.seq_rm(copy.stream, length):
             copy.pooled = was_pooled
             return False
-        if length < was_pooled:
+        if length < was_pooled and seq not in self.torn:
             self._pool.truncate(seq, length)
         return True
 
@@ -182,7 +183,7 @@ class MirroredEngine(LlamaEngine):
         self._pool.own_window(seq)
 
     def save_block(self, seq: int, start: int, stop: int, room: Room) -> Blob | None:
-        if (copy := self._copies.get(seq)) and stop > copy.pooled:
+        if (copy := self._copies.get(seq)) and (stop > copy.pooled or seq in self.torn):
             self._write_back(seq)
         return self._pool.save_block(seq, start, stop, room)
 
@@ -270,6 +271,8 @@ class MirroredEngine(LlamaEngine):
 
     def _write_back(self, seq: int) -> None:
         """If it is cut short and the sequence is not torn, doing it again puts the pool right."""
+        if seq in self.torn:
+            raise StateError("a sequence lost cells when llama.cpp refused its state")
         if (copy := self._copies.get(seq)) is None or not copy.is_ahead:
             return
         self._pool.truncate(seq, copy.pooled)

@@ -83,5 +83,5 @@ class NullEngine:
         raise NotImplementedError("one branch of text, with no other code, never needs this")
 
     decode_image = is_mirrored = attention_cells = fork = own_window = _needs_a_model
-    seq_rm = restore_blocks = save_sequence = load_sequence = go_on_after = _needs_a_model
+    seq_rm = restore_blocks = save_sequence = load_sequence = _needs_a_model
     hand_over = watch = probe = last_logits = _needs_a_model

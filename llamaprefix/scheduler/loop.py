@@ -124,6 +124,7 @@ class EngineLoop:
         prefetch.discard_damaged(self.manager, request, error)
         if failures == _RESTORE_TRIES:
             request.limit = request.n_computed = 0
+            request.stays_in_pool = True
 
     def release(self, handle: Handle) -> None:
         """End the handle's request. It takes no lock, so a finalizer may call it."""

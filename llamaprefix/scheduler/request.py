@@ -113,6 +113,7 @@ class Request:
     texts: list[str] = field(default_factory=list)  # of this step
     is_aborted: bool = False
     was_admitted: bool = False
+    stays_in_pool: bool = False  # llama.cpp keeps refusing state, and so might the mirror's
     thread: int = 0  # of its caller
     arrival: float = 0.0
     submitted: float = 0.0  # when its caller last handed it over

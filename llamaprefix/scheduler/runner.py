@@ -298,10 +298,13 @@ def _part(request: Request, length: int) -> Decoding:
         guessed = request.guess.tokens[: length - 1] if request.guess else []
         padding = [0] * (length - 1 - len(guessed))
         tokens = np.array([request.tokens.item(-1), *guessed, *padding], np.int32)
-        return Decoding(branch, request.handle, start, tokens, length, is_draft=True)
+        part = Decoding(branch, request.handle, start, tokens, length, is_draft=True)
+        part.stays_in_pool = request.stays_in_pool
+        return part
     is_last = request.remaining == length
     rows = length if request.params.on_rows else int(is_last and request.params.wants_logits)
     tokens, image = request.tokens[start : start + length], request.image_at(start)
     part = Decoding(branch, request.handle, start, tokens, 0 if image else rows, image=image)
-    part.stays_in_pool = request.params.wants_logits and request.params.sample is None
+    may_read_the_context = request.params.wants_logits and request.params.sample is None
+    part.stays_in_pool = request.stays_in_pool or may_read_the_context
     return part

@@ -5,15 +5,18 @@ import itertools
 
 import pytest
 
-from llamaprefix import StateError
 from llamaprefix.engine import mirror
-from tests.support import EOS, Fault, ask, costing, needs_free_idle_cells, text, wrapped
+from tests.support import EOS, Answer, Fault, ask, costing, needs_free_idle_cells, text, wrapped
 
 KINDS = ["dense", "swa", "hybrid", "qwen35"]
 LOADS = ["llama_state_seq_set_data", "llama_state_seq_set_data_ext"]
 CHANGES = [*LOADS, "llama_memory_seq_cp", "llama_memory_seq_rm"]
 GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
 pytestmark = [needs_free_idle_cells, pytest.mark.host_only, pytest.mark.heals]
+
+
+def swap_all_out(llm):
+    llm._prefix_loaded.backend.manager.change(lambda executor: executor.isolate(None))
 
 
 class Chats:
@@ -46,7 +49,7 @@ class Chats:
         """First from the engine's cells, and then from what RAM has saved of them."""
         self.llm.prefix_cache.check()
         ask(self.llm, self.tokens[1] + text(7, 3), 1)
-        self.llm._prefix_loaded.backend.manager.change(lambda executor: executor.isolate(None))
+        swap_all_out(self.llm)
         for tokens, stream in zip(self.tokens, self.streams, strict=True):
             stream.close()
             ask(self.llm, tokens + text(8, 3), 1)
@@ -63,21 +66,23 @@ def llm(request, load, monkeypatch):
         monkeypatch.setattr(mirror, name, value)
     monkeypatch.setattr(mirror, "_RECENT", 0)
     cache = {"tune": True, "lookahead": False, "ram": "16MiB", "parallel": 8}
-    return load(request.param, cache, n_ctx=256, n_gpu_layers=0)
+    return load(request.param, cache, n_ctx=512, n_gpu_layers=0)
 
 
 @contextlib.contextmanager
-def refusal(nth):
-    """llama.cpp finds the nth state that it loads too short. Yields a list that then has it."""
+def refusal(which, calls=LOADS):
+    """llama.cpp finds those of the states that it loads too short. Yields a list of their sizes."""
     count, refused = itertools.count(), []
 
     def load(real, ctx, data, size, *rest):
-        if next(count) == nth:
+        if next(count) in which:
             refused.append(size)
             size -= 5
         return real(ctx, data, size, *rest)
 
-    with wrapped(LOADS[0], load), wrapped(LOADS[1], load), contextlib.suppress(StateError):
+    with contextlib.ExitStack() as stack:
+        for name in calls:
+            stack.enter_context(wrapped(name, load))
         yield refused
 
 
@@ -94,12 +99,34 @@ def interrupt(nth, calls):
 def test_a_refused_copy_leaves_no_wrong_state(llm, action):
     for nth in itertools.count():
         chats = Chats(llm)
-        with refusal(nth) as refused:
+        with refusal([nth]) as refused:
             action(chats)
         chats.assert_whole()
         if not refused:
             break
     assert nth > 0
+
+
+@each_action
+@pytest.mark.parametrize("calls", [LOADS[:1], LOADS[1:]], ids=["blocks", "checkpoints"])
+def test_copies_that_are_all_refused_leave_no_wrong_state(llm, action, calls):
+    chats = Chats(llm)
+    with refusal(range(10**6), calls):
+        action(chats)
+    chats.assert_whole()
+
+
+@pytest.mark.parametrize("calls", [LOADS[:1], LOADS[1:]], ids=["blocks", "checkpoints"])
+def test_a_request_is_answered_though_every_copy_is_refused(llm, calls):
+    """Three checkpoints use up its retries. Then only a short part of it suits the mirror."""
+    for length in (100, 150, 200):
+        llm.prefix_cache.warm(text(5, length))
+    llm(text(5, 230) + text(6, 10), max_tokens=3, **GREEDY)
+    swap_all_out(llm)
+    with refusal(range(10**6), calls):
+        answer = Answer(llm, text(5, 230) + text(7, 200))
+    answer.recorder.assert_cold(llm)
+    llm.prefix_cache.check()
 
 
 @each_action
