@@ -244,3 +244,16 @@ def test_copies_of_what_the_engine_holds_make_room_for_a_pin(load):
     with llm.prefix_cache.pin(text(9, 120)) as pin:
         assert pin.saved_bytes() < 150_000
         assert ask(llm, text(0, 121)).decoded == 1
+
+
+@pytest.mark.parametrize("kind", ["dense", "swa", "hybrid", "qwen2vl", "qwen35"])
+@pytest.mark.parametrize("tokens", [[1], [65], [1, 1], [0, 1]], ids=str)
+def test_check_reads_an_engine_that_holds_only_a_cell_or_two(load, kind, tokens):
+    llm = load(kind, flash_attn=True)
+    other = llm(text(1, 20), max_tokens=9, stream=True, temperature=0)
+    next(other)  # so that the tokens go to another sequence than 0
+    llm.with_cache(namespace="b").prefix_cache.warm(tokens)
+    other.close()
+    llm.prefix_cache.forget(text(1, 20))
+    assert len(llm.prefix_cache.cells()) == len(tokens)
+    llm.prefix_cache.check()
