@@ -30,6 +30,7 @@ NO_ROWS: Logits = np.empty((0, 0), np.float32)
 TILE = 64  # flash attention on CPU is fastest on whole tiles of so many tokens
 
 _WHOLE, _PARTIAL = 0, api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+_MROPE = api.LLAMA_ROPE_TYPE_MROPE, api.LLAMA_ROPE_TYPE_IMROPE
 _COMPUTE_FAILED = -3  # of llama_decode
 _LEAST_BEARABLE, _BEARABLE_SHARE = 256, 8
 
@@ -252,7 +253,10 @@ class LlamaEngine:
 
     def attention_cells(self) -> list[tuple[int, frozenset[int]]] | None:
         """The engine's own cell table, if it has full attention. This copies all its state."""
-        return layout.attention_cells(self._read(-1, _WHOLE)) if self._has_attention else None
+        if not self._has_attention:
+            return None
+        has_mrope = api.llama_model_rope_type(self._model) in _MROPE
+        return layout.attention_cells(self._read(-1, _WHOLE), has_mrope=has_mrope)
 
     def _synchronize(self) -> None:
         """On a GPU a decode has only been launched, and may fail yet."""

@@ -10,8 +10,6 @@ goes on with their positions, then each layer's keys, then each layer's values.
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import struct
 from collections.abc import Iterator
 
@@ -22,11 +20,7 @@ from llamaprefix.errors import StateError
 HEADER_BYTES = 8  # a magic number and a sequence id
 _NO_CELLS = struct.pack("=II", 1, 0)  # a section of one stream without cells
 _MOST_SEQUENCES = 256
-# M-RoPE models keep a 2-D position and a token for each cell. That reading is tried first, since
-# those small numbers can pass for further cells and a header, and keys can't.
-CELL_EXTRA_BYTES = (12, 0)
-ROTATION_BYTES = (8, 0)  # that follow the count of layers; none before 0.3.38
-BY_CELL = struct.Struct("=iQ")  # before a layer's keys or values: their type, and a cell's bytes
+CELL_EXTRA_BYTES = 12  # the 2-D position and token that M-RoPE models keep for each cell
 
 
 def is_layout_of(memory: Memory, empty: bytes, empty_partial: bytes) -> bool:
@@ -42,18 +36,15 @@ def is_layout_of(memory: Memory, empty: bytes, empty_partial: bytes) -> bool:
     return attention in (b"", _NO_CELLS, 2 * _NO_CELLS) and partial == _NO_CELLS
 
 
-def attention_cells(state: Blob) -> list[tuple[int, frozenset[int]]]:
+def attention_cells(state: Blob, *, has_mrope: bool) -> list[tuple[int, frozenset[int]]]:
     """The position and sequences of each cell in the state of all sequences (id -1)."""
-    # Nothing says which of these the state has, but only one reading fits its sizes.
-    for extra, rotation_bytes in itertools.product(CELL_EXTRA_BYTES, ROTATION_BYTES):
-        with contextlib.suppress(struct.error, ValueError):
-            return list(_read_cells(state, extra, rotation_bytes))
-    raise StateError("the engine's cell table has an unknown layout")
+    try:
+        return list(_read_cells(state, CELL_EXTRA_BYTES if has_mrope else 0))
+    except (struct.error, ValueError) as error:
+        raise StateError("the engine's cell table has an unknown layout") from error
 
 
-def _read_cells(
-    state: Blob, extra: int, rotation_bytes: int
-) -> Iterator[tuple[int, frozenset[int]]]:
+def _read_cells(state: Blob, extra: int) -> Iterator[tuple[int, frozenset[int]]]:
     _, count = struct.unpack_from("=II", state.data, HEADER_BYTES)
     offset = HEADER_BYTES + len(_NO_CELLS)
     for _ in range(count):
@@ -65,21 +56,8 @@ def _read_cells(
             raise ValueError("not a list of sequences")
         yield position, frozenset(seqs)
         offset += 8 + extra + 4 * n_seqs
-    if count:
-        _check_keys(state[offset:], count, rotation_bytes)
-
-
-def _check_keys(rest: Blob, n_cells: int, rotation_bytes: int) -> None:
-    """Raise unless the keys of so many cells come next."""
-    is_transposed, n_layers = struct.unpack_from("=II", rest.data)
-    if is_transposed > 1 or not n_layers:
-        raise ValueError("not what the keys start with")
-    offset = 8 + rotation_bytes
-    for _ in range(n_layers):
-        _, size = BY_CELL.unpack_from(rest.data, offset)
-        offset += BY_CELL.size + n_cells * size
-        if not size or offset > len(rest):
-            raise ValueError("not a layer's keys")
+    if count and struct.unpack_from("=I", state.data, offset)[0] > 1:
+        raise ValueError("not the flag that the keys and values start with")
 
 
 def check_context_state(state: bytes, size: int, architecture: str) -> None:

@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llamaprefix.core.span import Blob
-from llamaprefix.engine.layout import BY_CELL, CELL_EXTRA_BYTES, HEADER_BYTES, ROTATION_BYTES
+from llamaprefix.engine.layout import CELL_EXTRA_BYTES, HEADER_BYTES
 from llamaprefix.errors import StateError
 
 _CELL_BYTES = 12  # its position, a count of 1, and its sequence
-_BY_DIMENSION = struct.Struct("=iII")  # before transposed values: type, its bytes, dimensions
+_ROTATION_BYTES = (8, 0)  # that follow the count of layers; none before 0.3.38
+_BY_CELL = struct.Struct("=iQ")  # before a layer's keys or values: their type, and a cell's bytes
+_BY_DIMENSION = struct.Struct("=iII")  # or, if transposed: the type, its bytes, and the dimensions
 _PLAIN_TYPES: dict[int, Any] = {0: np.uint32, 1: np.uint16, 30: np.uint16}  # F32, F16 and BF16
 _STRIPE = 64  # rows that are transposed at a time, so that they stay in the CPU's cache
 
@@ -67,7 +69,8 @@ class SavedState:
     def read(cls, blob: Blob, streams: int = 1) -> SavedState:
         """`streams` is the count in the context that saved it. An unknown layout raises."""
         # Nothing says which of these a blob has, but only one reading fits its sizes.
-        readings = itertools.product(CELL_EXTRA_BYTES, ROTATION_BYTES, _HAS_VALUES)
+        # M-RoPE's goes first: its extra numbers can pass for a cell and a header, and keys can't.
+        readings = itertools.product((CELL_EXTRA_BYTES, 0), _ROTATION_BYTES, _HAS_VALUES)
         for extra, rotation_bytes, has_values in readings:
             with contextlib.suppress(struct.error, ValueError):
                 return _Reader(blob, streams, _CELL_BYTES + extra, rotation_bytes).read(has_values)
@@ -158,7 +161,7 @@ class _Reader:
         return Section(cells, keys, values, rotations)
 
     def _by_cell(self, count: int) -> Layer:
-        kind, size = BY_CELL.unpack(self._take(BY_CELL.size).tobytes())
+        kind, size = _BY_CELL.unpack(self._take(_BY_CELL.size).tobytes())
         return Layer(kind, self._numbers(kind, count * size).reshape(count, -1))
 
     def _by_dimension(self, count: int) -> Layer:
@@ -204,7 +207,7 @@ def _section_parts(sections: list[Section], is_transposed: bool) -> Iterator[byt
             yield _BY_DIMENSION.pack(kind, rows.itemsize, rows.shape[1])
             yield np.hstack([each.T for each in pieces]) if len(pieces) > 1 else rows.T
         else:
-            yield from (BY_CELL.pack(kind, rows[0].nbytes), *pieces)
+            yield from (_BY_CELL.pack(kind, rows[0].nbytes), *pieces)
 
 
 def _concatenated(parts: list[bytes | NDArray[Any]]) -> Blob:
