@@ -120,13 +120,13 @@ class Executor:
     def generate(self, parts: list[Decoding], sample: NextTokens) -> None:
         """Decode a token of each part, and then those that `sample` gives, until it gives none."""
         logits = self.decode(parts)
-        starts = [(p.branch.seq, self.position(p.branch, p.start), p) for p in parts]
+        positions = [self.position(p.branch, p.start) for p in parts]
         for step in itertools.count(1):
             if not (tokens := sample(logits)):
                 return
             runs = []
-            for (seq, position, p), token in zip(starts, tokens, strict=True):
-                runs.append(Run(seq, position + step, token, 1, p.stays_in_pool, p.start + step))
+            for p, at, token in zip(parts, positions, tokens, strict=True):
+                runs.append(Run(p.branch.seq, at + step, token, 1, p.stays_in_pool, p.start + step))
             logits = self.engine.decode(runs)
 
     def commit(self, counts: list[int]) -> None:

@@ -39,8 +39,11 @@ class Chats:
         self.llm(text(4, 70), max_tokens=3, **GREEDY)
 
     def swap_one_out(self):
-        manager = self.llm._prefix_loaded.backend.manager
-        manager.change(lambda e: [e.swap_out(b) for b in list(e.state.branches.values())[:1]])
+        def swap_out_the_first(executor):
+            if branch := next(iter(executor.state.branches.values()), None):
+                executor.swap_out(branch)
+
+        self.llm._prefix_loaded.backend.manager.change(swap_out_the_first)
 
     def pin_one(self):
         self.llm.prefix_cache.pin(self.tokens[0]).release()
@@ -62,9 +65,13 @@ each_action = pytest.mark.parametrize("action", ACTIONS, ids=lambda action: acti
 @pytest.fixture(params=KINDS)
 def llm(request, load, monkeypatch):
     costing(monkeypatch, further_token=0.02)
-    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 1), ("_LEAST_FILL", 0)):
+    for name, value in (
+        ("LEAST_CELLS", 20),
+        ("LEAST_TOKENS", 1),
+        ("_LEAST_FILL", 0),
+        ("_RECENT", 0),
+    ):
         monkeypatch.setattr(mirror, name, value)
-    monkeypatch.setattr(mirror, "_RECENT", 0)
     cache = {"tune": True, "lookahead": False, "ram": "16MiB", "parallel": 8}
     return load(request.param, cache, n_ctx=512, n_gpu_layers=0)
 
