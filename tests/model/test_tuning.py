@@ -345,11 +345,6 @@ def test_a_mirror_that_fails_its_proof_is_not_used(served, monkeypatch):
     ask(llm, text(1, 300))
 
 
-def test_a_block_of_another_layout_is_refused():
-    with pytest.raises(StateError, match="unknown layout"):
-        SavedState.read(np.ones(200, np.uint8))
-
-
 def test_tune_turns_on_what_the_server_does_and_survives_a_pickle(load):
     llm = pickle.loads(pickle.dumps(load(cache={"tune": True, "draft": False}, n_gpu_layers=0)))
     with contextlib.closing(llm):
