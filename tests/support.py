@@ -18,6 +18,7 @@ from llama_cpp import llama_cpp as api
 from llama_cpp.llama import Llama as Stock
 
 from llamaprefix.dropin.context import CallSampler
+from llamaprefix.engine import mirror
 from llamaprefix.scheduler import drafts
 from llamaprefix.scheduler.costs import BatchCosts
 from llamaprefix.scheduler.runner import Runner
@@ -28,6 +29,7 @@ QUIET = {"verbose": False, "n_threads": 1, "n_threads_batch": 1}
 MODELS = (*KINDS, "qwen3", "lfm2", "qwen35")
 CHECKPOINTED = ("swa", "recurrent", "hybrid", "lfm2", "qwen35")
 EOS = 258
+GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
 WAIT = 60
 ENGINE_CALLS = (
     "llama_decode",
@@ -202,6 +204,13 @@ def costing(monkeypatch, further_token):
     monkeypatch.setattr(BatchCosts, "note", lambda *_: None)
     monkeypatch.setattr(BatchCosts, "of", lambda _, n: n and 1 + further_token * (n - 1))
     monkeypatch.setattr(drafts, "GUESSING_SHARE", 10**6)
+
+
+def mirror_short_chats(monkeypatch, after_tokens):
+    """Have the mirror take sequences of any mix of lengths from 20 cells, with drafts."""
+    costing(monkeypatch, further_token=0.02)
+    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", after_tokens), ("_LEAST_FILL", 0)):
+        monkeypatch.setattr(mirror, name, value)
 
 
 def looked_ahead(llm):

@@ -6,12 +6,20 @@ import itertools
 import pytest
 
 from llamaprefix.engine import mirror
-from tests.support import EOS, Answer, Fault, ask, costing, needs_free_idle_cells, text, wrapped
+from tests.support import (
+    GREEDY,
+    Answer,
+    Fault,
+    ask,
+    mirror_short_chats,
+    needs_free_idle_cells,
+    text,
+    wrapped,
+)
 
 KINDS = ["dense", "swa", "hybrid", "qwen35"]
 LOADS = ["llama_state_seq_set_data", "llama_state_seq_set_data_ext"]
 CHANGES = [*LOADS, "llama_memory_seq_cp", "llama_memory_seq_rm"]
-GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
 pytestmark = [needs_free_idle_cells, pytest.mark.host_only, pytest.mark.heals]
 
 
@@ -64,14 +72,8 @@ each_action = pytest.mark.parametrize("action", ACTIONS, ids=lambda action: acti
 
 @pytest.fixture(params=KINDS)
 def llm(request, load, monkeypatch):
-    costing(monkeypatch, further_token=0.02)
-    for name, value in (
-        ("LEAST_CELLS", 20),
-        ("LEAST_TOKENS", 1),
-        ("_LEAST_FILL", 0),
-        ("_RECENT", 0),
-    ):
-        monkeypatch.setattr(mirror, name, value)
+    mirror_short_chats(monkeypatch, after_tokens=1)
+    monkeypatch.setattr(mirror, "_RECENT", 0)
     cache = {"tune": True, "lookahead": False, "ram": "16MiB", "parallel": 8}
     return load(request.param, cache, n_ctx=512, n_gpu_layers=0)
 

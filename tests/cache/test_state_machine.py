@@ -38,7 +38,7 @@ from llamaprefix.scheduler.loop import QUIET_SECONDS, THREAD_NAME
 from llamaprefix.store.disk import DiskTier
 from llamaprefix.testing import KINDS, tiny_model
 from tests.support import (
-    EOS,
+    GREEDY,
     MODELS,
     QUIET,
     WAIT,
@@ -50,6 +50,7 @@ from tests.support import (
     is_in_memory,
     is_on_disk,
     looked_ahead,
+    mirror_short_chats,
     needs_free_idle_cells,
     text,
     tolerance_for,
@@ -61,7 +62,6 @@ from tests.support import (
 
 N_CTX = 512
 SECRETS = range(128, 255)
-GREEDY = {"temperature": 0, "logit_bias": {EOS: -99}}
 Q8 = llama_cpp.GGML_TYPE_Q8_0
 SETTINGS = settings(
     max_examples=int(os.environ.get("LLAMAPREFIX_EXAMPLES", "8")),
@@ -547,6 +547,16 @@ def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, nam
         run("dense", DeletingTraffic, cache={"directory": tmp_path})
 
 
+@pytest.fixture
+def busy_mirror(monkeypatch):
+    mirror_short_chats(monkeypatch, after_tokens=2)
+    engine = mirror.MirroredEngine
+    decode = engine.decode_in_mirror
+    monkeypatch.setattr(
+        engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
+    )
+
+
 @needs_free_idle_cells
 @pytest.mark.heals
 @pytest.mark.parametrize(
@@ -554,15 +564,7 @@ def test_the_machine_notices_a_broken_deletion(monkeypatch, tmp_path, owner, nam
     [("dense", False), ("dense", True), ("swa", False), ("hybrid", False), ("qwen35", False)],
 )
 @pytest.mark.sweep
-def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
-    costing(monkeypatch, further_token=0.02)
-    for name, value in (("LEAST_CELLS", 20), ("LEAST_TOKENS", 2), ("_LEAST_FILL", 0)):
-        monkeypatch.setattr(mirror, name, value)
-    engine = mirror.MirroredEngine
-    decode = engine.decode_in_mirror
-    monkeypatch.setattr(
-        engine, "decode_in_mirror", lambda *a: SEEN.update(["mirror"]) or decode(*a)
-    )
+def test_any_traffic_equals_cold_through_the_mirror(kind, shift, busy_mirror, monkeypatch):
     monkeypatch.setattr(executor, "DEFRAG_CELLS", 2)
     repack = CellTable.repack
     monkeypatch.setattr(
@@ -571,6 +573,15 @@ def test_any_traffic_equals_cold_through_the_mirror(kind, shift, monkeypatch):
     run(kind, cache={"shift": shift, "tune": True}, n_gpu_layers=0)
     assert SEEN["mirror"] > 100 and (SEEN["move"] or kind != "dense")
     assert kind == "hybrid" or 0 < SEEN["accepted"] < SEEN["draft"]
+
+
+@needs_free_idle_cells
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", ["dense", "swa", "qwen35"])
+@pytest.mark.sweep
+def test_deletions_and_restarts_hold_with_the_servers_settings(kind, busy_mirror, tmp_path):
+    run(kind, DeletingTraffic, cache={"directory": tmp_path, "tune": True}, n_gpu_layers=0)
+    assert SEEN["mirror"] > 100 and SEEN["deleted under a stream"]
 
 
 @pytest.mark.heals
