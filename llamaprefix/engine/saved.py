@@ -21,6 +21,7 @@ _ROTATION_BYTES = (8, 0)  # that follow the count of layers; none before 0.3.38
 _BY_CELL = struct.Struct("=iQ")  # before a layer's keys or values: their type, and a cell's bytes
 _BY_DIMENSION = struct.Struct("=iII")  # or, if transposed: the type, its bytes, and the dimensions
 _PLAIN_TYPES: dict[int, Any] = {0: np.uint32, 1: np.uint16, 30: np.uint16}  # F32, F16 and BF16
+_MOST_LAYERS = 1024  # more than llama.cpp allows
 _STRIPE = 64  # rows that are transposed at a time, so that they stay in the CPU's cache
 
 
@@ -69,7 +70,7 @@ class SavedState:
     def read(cls, blob: Blob, streams: int = 1) -> SavedState:
         """`streams` is the count in the context that saved it. An unknown layout raises."""
         # Nothing says which of these a blob has, but only one reading fits its sizes.
-        # M-RoPE's goes first: its extra numbers can pass for a cell and a header, and keys can't.
+        # M-RoPE's goes first: its extra numbers can pass for a cell and a header.
         readings = itertools.product((CELL_EXTRA_BYTES, 0), _ROTATION_BYTES, _HAS_VALUES)
         for extra, rotation_bytes, has_values in readings:
             with contextlib.suppress(struct.error, ValueError):
@@ -142,11 +143,14 @@ class _Reader:
         return SavedState(header, sections, self._rest, self._is_transposed)
 
     def _is_past_attention(self) -> bool:
-        """A recurrent state opens with no cell, or with one: a position, then two zeros."""
-        if not len(self._rest):
-            return True
-        count, *others = self._rest[:16].copy().view(np.uint32).tolist()
-        return (count, *others[:1]) == (0, 0) or (count, *others[1:]) == (1, 0, 0)
+        """At the end, or where a recurrent state opens: no cell or one, a zero, and its layers.
+
+        That count tells it from keys that are all zero, where a wrong reading may have got to.
+        """
+        match self._rest[:20].copy().view(np.uint32).tolist():
+            case [0, 0, n_layers, *_] | [1, _, 0, 0, n_layers]:
+                return bool(0 < n_layers <= _MOST_LAYERS)
+        return not len(self._rest)
 
     def _section(self, count: int, *, has_values: bool) -> Section:
         cells = self._take(count * self._cell_bytes).reshape(count, -1)
