@@ -223,8 +223,11 @@ def _oracle(path, settings):
     return Stock(path, n_ctx=2048, logits_all=True, **QUIET, **dict(settings))
 
 
-def cold(llm, tokens):
-    """The logits after each of `tokens`, from stock `Llama` with nothing in its memory."""
+def cold(llm, tokens, batched=None):
+    """The logits after each of `tokens`, from stock `Llama` with nothing in its memory.
+
+    They are one batch, or else the first `batched` are, and the rest follow one by one.
+    """
     state = llm.__getstate__()
     settings = {name: state[name] for name in ("flash_attn", *_SHAPES_LOGITS)}
     if state["prefix_cache"] and state["prefix_cache"].deterministic:
@@ -235,10 +238,24 @@ def cold(llm, tokens):
     try:
         stock.reset()
         stock._ctx.kv_cache_clear()
-        stock.eval(list(tokens))
+        stock.eval(list(tokens)[:batched])
+        for token in list(tokens)[stock.n_tokens :]:
+            stock.eval([token])
     finally:
         vars(api).update(instruments)
     return stock.scores[: len(tokens)].copy()
+
+
+def assert_like_stock(llm, tokens, logits, in_one_batch, prompt_tokens, tolerance):
+    """`logits` must be stock's after `tokens`: those `in_one_batch`, or those of its own reply.
+
+    Both are right, and rarely F16 rounding parts them by more than the tolerance.
+    """
+    error = np.abs(logits - in_one_batch).max()
+    if error > tolerance:
+        as_a_reply = cold(llm, tokens, batched=min(prompt_tokens, len(tokens) - 1))[-1]
+        error = min(error, np.abs(logits - as_a_reply).max())
+    assert error <= tolerance, f"the logits differ from cold by {error}"
 
 
 def stock(kind="dense", **settings):
@@ -266,8 +283,11 @@ class Recorder:
         return max(np.abs(row - expected[index]).max() for index, row in self.rows.items())
 
     def assert_cold(self, llm, tolerance=None):
-        error, tolerance = self.error(llm), tolerance_for(llm) if tolerance is None else tolerance
-        assert error <= tolerance, f"the logits differ from cold by {error}"
+        tolerance = tolerance_for(llm) if tolerance is None else tolerance
+        expected, prompt_tokens = cold(llm, self.tokens), min(self.rows) + 1
+        for index, row in self.rows.items():
+            tokens = self.tokens[: index + 1]
+            assert_like_stock(llm, tokens, row, expected[index], prompt_tokens, tolerance)
 
 
 @contextlib.contextmanager

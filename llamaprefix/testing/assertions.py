@@ -72,7 +72,7 @@ def assert_equals_cold(llm: Llama, *, tolerance: float = 0.01) -> Iterator[None]
         raise AssertionError("No token was sampled in the block, so there is nothing to compare.")
     with contextlib.closing(_stock_twin(llm)) as cold:
         for tokens, logits, report in sorted(observer.samples, key=lambda s: s[0].tobytes()):
-            error = float(np.abs(logits - _cold_logits(cold, tokens)).max())
+            error = _error(cold, tokens, logits, tolerance)
             if not error <= tolerance:
                 headline = (
                     f"After {len(tokens):,} tokens the logits differ from cold by {error:.3g}, "
@@ -104,6 +104,17 @@ def _with_reports(headline: str, reports: list[Report]) -> str:
 def _stock_twin(llm: Llama) -> StockLlama:
     settings = StockLlama.__getstate__(llm)  # type: ignore[no-untyped-call]
     return StockLlama(**settings | {"logits_all": False, "draft_model": None, "verbose": False})
+
+
+def _error(cold: StockLlama, tokens: Tokens, logits: Logits, tolerance: float) -> float:
+    """Stock rounds a token in a batch otherwise than one alone, and either result is right."""
+    error = float(np.abs(logits - _cold_logits(cold, tokens)).max())
+    for batch in (tokens, tokens[:-1]):
+        if error > tolerance:
+            cold.reset()  # type: ignore[no-untyped-call]
+            cold.eval(batch.tolist())
+            error = min(error, float(np.abs(logits - _cold_logits(cold, tokens)).max()))
+    return error
 
 
 def _cold_logits(cold: StockLlama, tokens: Tokens) -> Logits:

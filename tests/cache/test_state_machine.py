@@ -45,6 +45,7 @@ from tests.support import (
     Fault,
     Recorder,
     Stock,
+    assert_like_stock,
     cold,
     costing,
     is_in_memory,
@@ -330,8 +331,8 @@ class Traffic(RuleBasedStateMachine):
                 continue
             if longest[: len(tokens)] != tokens:
                 longest, expected = tokens, cold(self.llm, tokens)
-            error = np.abs(logits - expected[len(tokens) - 1]).max()
-            assert error <= self.tolerance, f"the logits differ from cold by {error}"
+            row = expected[len(tokens) - 1]
+            assert_like_stock(self.llm, tokens, logits, row, report.prompt_tokens, self.tolerance)
 
     @invariant()
     def records_agree(self):
