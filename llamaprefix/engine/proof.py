@@ -20,6 +20,7 @@ from llamaprefix.engine.protocol import Engine, Logits
 from llamaprefix.engine.rotation import Pairing, Rotation, Sample, pairings_for
 from llamaprefix.engine.signature import Signature
 from llamaprefix.errors import EngineError, StateError
+from llamaprefix.faults import log_fault
 
 _PREFIX = 3  # tokens
 _SHARE = 0.25  # of what the prefix does to the logits; real models round far more than tiny ones
@@ -60,6 +61,10 @@ def proven_rotation(engine: LlamaEngine, pool: Pool, model: api.llama_model_p) -
     except (EngineError, StateError) as error:
         engine.clear()
         return str(error)
+    except Exception:
+        log_fault("shift")
+        engine.clear()
+        return "measuring how its state moves failed, and the log has the error"
     finally:
         engine.decoded = decoded
         openmp.release_pool()

@@ -7,6 +7,7 @@ from llama_cpp import llama_cpp as api
 
 from llamaprefix import Reason
 from llamaprefix.engine import rotation
+from llamaprefix.faults import log_fault
 from tests.support import Answer, Chat, Recorder, ask, cold, stock, text, user, words
 
 HEAD, CUT, REST, NEW = text(0, 60), text(1, 80), text(2, 200), text(3, 20)
@@ -130,6 +131,17 @@ def test_a_turn_that_fails_its_proof_is_not_used(load, monkeypatch):
     llm = load(cache=SHIFT)
     ask(llm, HEAD + CUT + REST)
     assert "more than a turn" in ask(llm, HEAD + REST + NEW).report.cannot_shift
+
+
+@pytest.mark.heals
+@pytest.mark.parametrize("kind", ["dense", "hybrid"])
+def test_a_fault_in_the_proof_costs_only_the_shift(load, kind, monkeypatch, caplog):
+    monkeypatch.setattr(rotation.Rotation, "move_block", lambda *_: [][0])
+    log_fault.cache_clear()
+    llm = load(kind, SHIFT)
+    assert "IndexError" in caplog.text
+    ask(llm, HEAD + CUT + REST)
+    assert "the log" in ask(llm, HEAD + REST + NEW).report.cannot_shift
 
 
 def test_saved_state_and_later_scores_are_exact(load):
